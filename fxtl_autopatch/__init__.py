@@ -1,0 +1,97 @@
+"""Makes PyTorch's tracing state thread-local. Installing the package is all it takes."""
+
+# This file runs at the start of every Python process in the environment. It is the only one
+# that does, and it imports nothing that the interpreter has not loaded already: `typing` alone
+# would double the cost of `python -c pass`. Hence the quoted annotations and the late imports.
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+    from ._errors import PatchError, PatchWarning
+
+__all__ = ["PatchError", "PatchWarning", "assert_active", "install", "status"]
+
+_YES = ("1", "true", "yes", "on")
+_pth_ran = False
+
+
+class _Finder:
+    """Hands torch's imports to `_hook`, and lets all others by."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        # An import from elsewhere matters only if a finder ahead of us may be hiding torch.
+        if name[:5] == "torch" or (sys.meta_path[0] is not _Finder and "torch" in sys.modules):
+            return _route(name, path, target)
+        return None
+
+
+def _route(
+    name: str, path: "Sequence[str] | None", target: "ModuleType | None"
+) -> "ModuleSpec | None":
+    if sys.meta_path[0] is not _Finder and _Finder in sys.meta_path:
+        # typeguard, jaxtyping and pytest put their finders first and do not pass on what they
+        # claim. We do pass on, so stepping in front takes nothing from them.
+        sys.meta_path[:] = [_Finder, *(f for f in sys.meta_path if f is not _Finder)]
+    from . import _hook
+
+    return _hook.find_spec(name, path, target)
+
+
+def _switched_off() -> bool:
+    return os.environ.get("FXTL_DISABLE", "").strip().lower() in _YES
+
+
+def install() -> None:
+    """Patch torch: what is imported already, now, and the rest as it is imported.
+
+    The `.pth` file does this for you. Call it where Python reads no `.pth`, before starting
+    threads. Further calls do no harm. It does nothing under `FXTL_DISABLE=1`.
+    """
+    if _switched_off():
+        return
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+    if "torch" in sys.modules:
+        from ._hook import catch_up
+
+        catch_up()
+
+
+def _from_pth() -> None:
+    global _pth_ran
+    _pth_ran = True
+    install()
+
+
+def status() -> "dict[str, dict[str, str]]":
+    """Map each patch's name to its `state`, the `reason` for it, and what it `prevents`.
+
+    The state is "applied", "not_needed", "disabled", "failed", or "pending" while the patch's
+    part of torch has not been imported. This call does not import torch.
+    """
+    from . import _report
+
+    return _report.status()
+
+
+def assert_active() -> None:
+    """Import every part of torch that is patched, and raise PatchError unless all went well."""
+    from . import _report
+
+    _report.assert_active()
+
+
+def __getattr__(name: str) -> object:
+    if name in ("PatchError", "PatchWarning"):
+        from . import _errors
+
+        return getattr(_errors, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,51 @@
+"""Keeps Dynamo from compiling this package's own functions.
+
+Inside a compiled call, Dynamo is offered every Python frame. Ours would count as compiles, and
+would trip `fullgraph=True` and the `fail_on_recompile` stance.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ._functions import nested_code, reachable_functions
+
+_hidden: set[str] = set()
+
+
+def _eval_frame() -> Any:
+    return sys.modules.get("torch._C._dynamo.eval_frame")
+
+
+@contextmanager
+def outside_dynamo() -> Iterator[None]:
+    """For patching, since a compiled function can set off an import."""
+    set_callback = getattr(_eval_frame(), "set_eval_frame", lambda callback: None)
+    callback = set_callback(None)
+    try:
+        yield
+    finally:
+        set_callback(callback)
+
+
+def hide_package() -> None:
+    api = _eval_frame()
+    if api is None or "torch._dynamo" not in sys.modules:
+        return
+    if hasattr(api, "set_code_exec_strategy"):
+        skip = api.set_code_exec_strategy
+        how = [api._FrameExecStrategy(api._FrameAction.SKIP, api._FrameAction.DEFAULT)]
+    elif hasattr(api, "skip_code"):
+        skip, how = api.skip_code, []
+    else:
+        return
+    ours = [n for n in list(sys.modules) if n.startswith("fxtl_autopatch") and n not in _hidden]
+    for name in ours:
+        module = sys.modules[name]
+        if "._scenarios" in name or getattr(module.__spec__, "_initializing", False):
+            continue
+        _hidden.add(name)
+        for function in reachable_functions(module):
+            for code in nested_code(function.__code__):
+                skip(code, *how)

@@ -1,0 +1,105 @@
+"""`with torch.compiler.set_stance(...)`.
+
+Shared, one thread's "force_eager" or `skip_guard_eval_unsafe` makes the others run eagerly or
+return stale results. As a `with` block or a decorator the stance is now the thread's own. As a
+plain call it stays process-wide.
+"""
+
+import dis
+import functools
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+from .._target import Target
+from .._threads import Switch
+
+# How a `with` statement begins, in one Python version or another.
+_WITH = {dis.opmap[name] for name in ("SETUP_WITH", "BEFORE_WITH") if name in dis.opmap}
+_COPY, _LOAD_SPECIAL = dis.opmap.get("COPY"), dis.opmap.get("LOAD_SPECIAL")
+
+
+def apply(target: Target) -> None:
+    target.only_with("DynamoStance")
+    target.isolate({"_stance": Switch()}, hot=["_stance"])
+
+
+def scopes(target: Target) -> None:
+    """The constructor sets the stance at once, before anyone knows whether `with` will follow."""
+    target.only_with("set_stance")
+    target.get("set_stance.clone")
+    switch = _Scopes()
+    target.replace("set_stance.__init__", switch.constructing)
+    target.replace("set_stance.__enter__", switch.entering)
+    target.replace("set_stance.__exit__", switch.leaving)
+
+
+def _switch() -> Switch:
+    return sys.modules["torch._dynamo.eval_frame"]._fxtl__stance  # type: ignore[no-any-return]
+
+
+class _Scopes:
+    last_caller = 0  # the thread that last set the process-wide stance
+
+    def constructing(self, stock: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(stock)
+        def init(manager: Any, *args: Any, **kwargs: Any) -> None:
+            switch = _switch()
+            manager._fxtl_opened = _about_to_enter(sys._getframe(1))
+            manager._fxtl_public = not manager._fxtl_opened and not switch.is_open()
+            if manager._fxtl_opened:
+                switch.open()
+            try:
+                stock(manager, *args, **kwargs)
+            except BaseException:
+                if manager._fxtl_opened:
+                    switch.close()
+                raise
+            if manager._fxtl_public:
+                self.last_caller = get_ident()
+
+        return init
+
+    def entering(self, stock: Callable[[Any], None]) -> Callable[[Any], None]:
+        @functools.wraps(stock)
+        def enter(manager: Any) -> None:
+            switch = _switch()
+            if not vars(manager).pop("_fxtl_opened", False):
+                if vars(manager).get("_fxtl_public") and not switch.is_open():
+                    self._withdraw(switch, manager)
+                switch.open()
+            try:
+                stock(manager)
+            except BaseException:
+                switch.close()
+                raise
+
+        return enter
+
+    def leaving(self, stock: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(stock)
+        def leave(manager: Any, *error: object) -> None:
+            try:
+                stock(manager, *error)
+            finally:
+                _switch().close()
+
+        return leave
+
+    def _withdraw(self, switch: Switch, manager: Any) -> None:
+        """What looked like a plain call was a scope after all, as with ExitStack."""
+        manager.stance._fxtl_before = before = manager.prev
+        if switch.shared is manager.stance or self.last_caller == get_ident():
+            while hasattr(before, "_fxtl_before"):  # another thread's, withdrawn meanwhile
+                before = before._fxtl_before
+            switch.shared = before
+
+
+def _about_to_enter(caller: FrameType) -> bool:
+    code = caller.f_code
+    if code.co_name == "clone":  # the decorator's way to a fresh context manager
+        return True
+    following = [op for op in code.co_code[caller.f_lasti + 2 :: 2][:12] if op]  # 0 is padding
+    return bool(following) and (following[0] in _WITH or following[:2] == [_COPY, _LOAD_SPECIAL])

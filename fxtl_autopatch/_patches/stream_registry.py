@@ -1,0 +1,22 @@
+"""The table through which a compiled graph finds its streams and events.
+
+Each call refills it before the graph runs, and each compile empties it. Shared, a graph gets
+another thread's stream, or "Index not registered".
+"""
+
+import sys
+
+from .._target import Target
+from .._threads import Fresh
+
+_TABLE = "index_to_external_object_weakref"
+
+
+def apply(target: Target) -> None:
+    target.isolate({_TABLE: Fresh(type(target.get(_TABLE))), "keep_alive": Fresh(list)})
+
+
+def follow_alias(target: Target) -> None:
+    """`from ... import` took the importing thread's table."""
+    origin = sys.modules.get("torch._dynamo.graph_bytecode_inputs")
+    target.isolate({}, if_present={_TABLE: Fresh(lambda: getattr(origin, _TABLE))})

@@ -1,0 +1,105 @@
+"""A module's source text and its functions, loaded when first asked for."""
+
+import gc
+import re
+import sys
+from functools import cached_property
+from importlib.util import decode_source
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+
+from ._errors import Unfamiliar
+from ._functions import all_functions, nested_code, reachable_functions
+
+
+def last_line(code: CodeType) -> int:
+    return max(line or 0 for inner in nested_code(code) for _, _, line in inner.co_lines())
+
+
+class Source:
+    def __init__(self, module: ModuleType, *, late: bool = False) -> None:
+        self.module = module
+        # A module that was not imported just now may have been used, and its file edited, since.
+        self.late = late
+
+    def release(self) -> None:
+        for cached in ("text", "lines", "functions"):
+            vars(self).pop(cached, None)
+
+    @cached_property
+    def text(self) -> str:
+        # Not through linecache, which would keep it for good.
+        file = getattr(self.module, "__file__", None) or ""
+        try:
+            if file.endswith(".py"):
+                with open(file, "rb") as stream:
+                    return decode_source(stream.read())
+        except OSError:
+            pass  # in a zip file, perhaps
+        try:
+            text: str | None = self.module.__loader__.get_source(self.module.__name__)  # type: ignore[union-attr]
+        except (AttributeError, ImportError, OSError):
+            text = None
+        if not text:
+            raise Unfamiliar("its source file is missing")
+        return text
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
+    def functions(self) -> list[FunctionType]:
+        return all_functions(self.module) if self.late else reachable_functions(self.module)
+
+    def mentions(self, word: str) -> list[int]:
+        """The numbers of the lines on which `word` stands as a name."""
+        text, numbers, position, number = self.text, [], 0, 1
+        # The pattern starts with the word so that `re` can skip ahead to it.
+        for match in re.finditer(rf"{word}(?!\w)", text):
+            start = match.start()
+            before = text[start - 1 : start]
+            if not before.isalnum() and before != "_":
+                number += text.count("\n", position, start)
+                position = start
+                numbers.append(number)
+        return numbers
+
+    def naming(self, names: set[str]) -> list[FunctionType]:
+        """Every function that names one of these globals."""
+        found = [f for f in self.functions if _names_any(f.__code__, names)]
+        if not self.late and not self._accounts_for(found, names):
+            found = [f for f in all_functions(self.module) if _names_any(f.__code__, names)]
+        return found
+
+    def _accounts_for(self, functions: list[FunctionType], names: set[str]) -> bool:
+        """Whether no indented line outside `functions` could be using one of `names`."""
+        spans = [(f.__code__.co_firstlineno, last_line(f.__code__)) for f in functions]
+        return all(
+            any(first <= number <= last for first, last in spans) or self._is_inert(number)
+            for name in names
+            for number in self.mentions(name)
+        )
+
+    def _is_inert(self, number: int) -> bool:
+        line = self.lines[number - 1]
+        at_top_level = not line[0].isspace() and not line.startswith("def") and "lambda" not in line
+        return at_top_level or line.lstrip().startswith(("#", "global "))
+
+    def check_idle(self, functions: list[FunctionType]) -> None:
+        """A call that has begun keeps its old code, and would not find a global that has moved."""
+        if not self.late or not functions:
+            return
+        codes = [code for function in functions for code in nested_code(function.__code__)]
+        running = [g.gi_code for g in gc.get_objects() if type(g) is GeneratorType and g.gi_frame]
+        frame: FrameType | None
+        for frame in sys._current_frames().values():
+            while frame is not None:
+                running.append(frame.f_code)
+                frame = frame.f_back
+        for code in running:
+            if any(code is ours for ours in codes):
+                raise Unfamiliar(f"{code.co_name}() is running; call install() earlier")
+
+
+def _names_any(code: CodeType, names: set[str]) -> bool:
+    return any(not names.isdisjoint(inner.co_names) for inner in nested_code(code))

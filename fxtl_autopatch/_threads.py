@@ -1,0 +1,111 @@
+"""Where each thread keeps its values."""
+
+import _thread
+import sys
+from collections.abc import Callable
+from typing import Any
+
+Values = dict[object, Any]
+
+# gevent replaces this class with one that is per greenlet. Torch's C++ state is per thread.
+_gevent = sys.modules.get("gevent.monkey")
+Local: Any = _gevent.get_original("_thread", "_local") if _gevent else _thread._local
+
+local = Local()
+# Each may name the values of a thread on whose behalf the calling thread is working.
+lenders: list[Callable[[], Values | None]] = []
+
+
+def current() -> Values:
+    try:
+        return local.values  # type: ignore[no-any-return]
+    except AttributeError:
+        pass
+    for lender in lenders:
+        if (lent := lender()) is not None:
+            return lent  # not kept: this thread's next task may be for someone else
+    values: Values = {}
+    local.values = values
+    return values
+
+
+def only_thread() -> bool:
+    """Whether no other thread is inside Python code."""
+    return len(sys._current_frames()) == 1
+
+
+class Slot:
+    """A value that each thread holds for itself. It starts as `shared`."""
+
+    __slots__ = ("holders", "shared")
+
+    def __init__(self, shared: Any = None) -> None:
+        self.shared = shared
+        # Who holds another value. While that is nobody, hot code need not ask which thread it is.
+        self.holders: set[int] = set()
+
+    def get(self, _owner: object = None) -> Any:
+        return current().get(self, self.shared) if self.holders else self.shared
+
+    def set(self, value: Any) -> None:
+        values = current()
+        if value is self.shared:
+            values.pop(self, None)
+            self.holders.discard(id(values))
+        else:
+            self.holders.add(id(values))
+            values[self] = value
+
+
+class Fresh(Slot):
+    """A slot for something mutable: each thread starts with its own, from `make`."""
+
+    __slots__ = ("make",)
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        super().__init__()
+        self.make = make
+
+    def get(self, _owner: object = None) -> Any:
+        values = current()
+        if self not in values:
+            values[self] = self.make()
+        return values[self]
+
+    def set(self, value: Any) -> None:
+        current()[self] = value
+
+
+class Switch(Slot):
+    """A process-wide value, except to a thread that is between `open` and `close`."""
+
+    __slots__ = ("_depth",)
+
+    def __init__(self, shared: Any = None) -> None:
+        super().__init__(shared)
+        self._depth = object()
+
+    def is_open(self) -> bool:
+        return self in current()
+
+    def open(self) -> None:
+        values = current()
+        values[self._depth] = values.get(self._depth, 0) + 1
+        self.holders.add(id(values))
+        values.setdefault(self, self.shared)
+
+    def close(self) -> None:
+        values = current()
+        depth = values.pop(self._depth, 0) - 1
+        if depth > 0:
+            values[self._depth] = depth
+        else:
+            values.pop(self, None)
+            self.holders.discard(id(values))
+
+    def set(self, value: Any) -> None:
+        values = current()
+        if self in values:
+            values[self] = value
+        else:
+            self.shared = value
