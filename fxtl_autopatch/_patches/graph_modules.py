@@ -19,6 +19,7 @@ def laziness(target: Target) -> None:
 
 def skipping(target: Target) -> None:
     plain = target.get("original_forward_from_src")
+    target.get("compile_lock._is_owned")
 
     def only_while_compiling(marking: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(marking)

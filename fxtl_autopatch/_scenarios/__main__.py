@@ -1,0 +1,96 @@
+"""Runs scenarios, each in a process of its own, and prints a line of JSON for each.
+
+    python -m fxtl_autopatch._scenarios all | first | NAME...
+
+`first` is each patch's first scenario. `+module` imports further scenarios.
+"""
+
+import importlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import traceback
+import warnings
+
+import torch
+
+from .. import PatchError, assert_active, status
+from . import TAG
+from .harness import SCENARIOS, TIMEOUT, Fault, Skip
+
+_AREAS = ("tracing", "compiling", "switches", "exporting", "limits")
+
+
+def _say(name: str, result: str, detail: str) -> None:
+    patch = SCENARIOS[name][0]
+    state = status().get(patch, {}).get("state", "")
+    row = {"scenario": name, "patch": patch, "state": state, "result": result, "detail": detail}
+    print(f"\n{TAG}{json.dumps(row)}", flush=True)
+
+
+def _run_here(name: str) -> None:
+    result, detail = "ok", ""
+    try:
+        SCENARIOS[name][1]()
+    except Skip as reason:
+        result, detail = "skip", str(reason)
+    except BaseException as error:
+        kind = "" if isinstance(error, Fault) else f"{type(error).__name__}: "
+        result, detail = "fault", kind + " ".join(str(error).split())[:300]
+        print(f"--- {name}", file=sys.stderr)
+        traceback.print_exc()
+    _say(name, result, detail)
+    sys.stderr.flush()
+    os._exit(0)  # a fault may have left threads at their gates
+
+
+def _run_apart(name: str, options: list[str]) -> int:
+    if sys.platform != "linux":
+        command = [sys.executable, "-m", str(__package__), "--here", *options, name]
+        return subprocess.run(command, check=False).returncode
+    child = os.fork()  # saves importing torch again, which takes longer than most scenarios
+    if not child:
+        signal.alarm(3 * TIMEOUT)
+        _run_here(name)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _warm_up() -> None:
+    """Get the lazy imports done once, and not in every fork."""
+    from .work import Net, X
+
+    importlib.import_module("torch._inductor.compile_fx")
+    try:
+        assert_active()
+    except PatchError:
+        pass  # the scenarios will show what that costs
+    torch.compile(Net(), backend="aot_eager")(X)  # no backward: its threads do not fork well
+    torch.export.export(Net(), (X,), strict=False)
+    torch._dynamo.reset()
+
+
+def main(arguments: list[str]) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    extra = [argument for argument in arguments if argument.startswith("+")]
+    for module in [*(f"{__package__}.{area}" for area in _AREAS), *(name[1:] for name in extra)]:
+        importlib.import_module(module)
+    names = [argument for argument in arguments if argument in SCENARIOS]
+    if "all" in arguments:
+        names = list(SCENARIOS)
+    elif "first" in arguments:
+        names = [next(n for n, (of, _) in SCENARIOS.items() if of == patch) for patch in status()]
+    _warm_up()
+    for name in names:
+        if "--here" in arguments:
+            _run_here(name)
+        elif code := _run_apart(name, extra):
+            _say(name, "fault", f"the process died with status {code}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

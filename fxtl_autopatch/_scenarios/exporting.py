@@ -1,0 +1,130 @@
+"""Races with torch.export."""
+
+import io
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch._export.serde.serialize import GraphModuleDeserializer
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from . import work
+from .harness import Gate, Skip, Work, crossed, during, expect, need, same, scenario, targets
+from .work import Net, X, expect_healthy, warm
+
+
+@scenario("export_state")
+def overlapping_exports() -> None:
+    wanted = targets(torch.export.export(Net(), (X,), strict=False).graph)
+    for program in crossed(work.export, work.export):
+        expect(targets(program.graph) == wanted, "a graph came out wrong")
+    expect_healthy()
+
+
+@scenario("export_state")
+def export_outlasts_compile() -> None:
+    crossed(work.backend, work.export)
+    expect_healthy()
+
+
+@scenario("export_state")
+def strict_export_during_compile() -> None:
+    gate, net = Gate(), Net()
+    strict = lambda: torch.export.export(net, (X,), strict=True)  # noqa: E731
+    program = during(gate, work.backend(gate), strict, may_wait=True)[1]
+    expect(same(program.module()(X), net(X)), "the exported program is wrong")
+    expect_healthy()
+
+
+@scenario("export_state")
+def overlapping_loads() -> None:
+    net, saved, gate = Net(), io.BytesIO(), Gate()
+    torch.export.save(torch.export.export(net, (X,), strict=False), saved)
+    stock = GraphModuleDeserializer.deserialize_graph
+
+    def paused(*args: Any) -> Any:
+        gate.stop()
+        return stock(*args)
+
+    def load() -> Any:
+        return torch.export.load(io.BytesIO(saved.getvalue()))
+
+    with mock.patch.object(GraphModuleDeserializer, "deserialize_graph", paused):
+        programs = during(gate, load, load)
+    expect(all(same(p.module()(X), net(X)) for p in programs), "a loaded program is wrong")
+
+
+def _overrides_builtins() -> Any:
+    return need(sys.modules["torch._export.non_strict_utils"], "_override_builtin_ops")
+
+
+@scenario("export_builtins")
+def builtins_during_export() -> None:
+    _overrides_builtins()
+    gate = Gate()
+
+    class Largest(nn.Module):  # type: ignore[misc]
+        def forward(self, x: Any) -> Any:
+            gate.stop()
+            return max(x, x.sin())  # needs export's own max
+
+    def look() -> object:
+        return repr(math.pow(2, 3)), max([torch.tensor(1), 2]), sys.version_info >= (3, 11) and max
+
+    wanted = look()
+    seen = during(gate, lambda: torch.export.export(Largest(), (X,), strict=False), look)[1]
+    expect(repr(seen) == repr(wanted), f"a bystander's math.pow and max gave {seen}")
+    expect_healthy()
+
+
+@scenario("export_builtins")
+def warm_math_during_export() -> None:
+    _overrides_builtins()
+    if sys.version_info < (3, 11):
+        raise Skip("a limit on Python 3.10")
+    gate = Gate()
+    during(gate, work.export(gate), warm(lambda t: t * math.pow(max(t.shape[-1], 1), 2)))
+
+
+@scenario("export_backend_flags")
+def backend_flags_after_overlapping_exports() -> None:
+    @contextmanager
+    def switched_off() -> Iterator[None]:  # alone, so that other faults of export do not hide it
+        with sys.modules["torch.export._trace"]._ignore_backend_decomps():
+            yield
+            expect(not torch.backends.mkldnn.enabled, "oneDNN came back on in mid-export")
+
+    crossed(work.inside(switched_off), work.inside(switched_off))
+    expect_healthy()
+
+
+def _decomposing(gate: Gate) -> Work:
+    """Keeps `linear` whole, and stops while it lowers `relu`."""
+    need(sys.modules["torch.export.exported_program"], "_override_composite_implicit_decomp")
+    program = torch.export.export(Net(), (X,), strict=False)
+    return lambda: program.run_decompositions({torch.ops.aten.relu.default: work.pausing(gate)})
+
+
+@scenario("export_decompositions")
+def make_fx_during_run_decompositions() -> None:
+    def lowered() -> list[str]:
+        linear = lambda x: torch.nn.functional.linear(x, x)  # noqa: E731
+        return targets(make_fx(linear, tracing_mode="symbolic")(X).graph)
+
+    gate, wanted = Gate(), lowered()
+    got = during(gate, _decomposing(gate), lowered)[1]
+    expect(got == wanted, f"a bystander's graph was lowered to {got}")
+
+
+@scenario("export_decompositions")
+def overlapping_run_decompositions() -> None:
+    kernels = dict(torch.ops.aten.linear.default.py_kernels)
+    for program in crossed(_decomposing, _decomposing):
+        expect("aten.linear.default" in targets(program.graph), "linear was not kept whole")
+    expect(torch.ops.aten.linear.default.py_kernels == kernels, "a kernel table was left changed")
+    expect_healthy()

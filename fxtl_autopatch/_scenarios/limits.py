@@ -1,0 +1,144 @@
+"""Races that the package does not fix. docs/limits.md has a section for each."""
+
+import inspect
+from contextlib import contextmanager
+from collections.abc import Iterator
+from math import sqrt
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from . import work
+from .harness import Counting, Gate, Skip, crossed, during, expect, need, same, scenario
+from .switches import two_graphs
+from .work import Net, X, inside, warm
+
+LIMIT = "(limit)"
+
+
+@scenario(LIMIT)
+def draws_during_checkpoint() -> None:
+    gate = Gate(armed=False)
+
+    def step() -> bool:
+        x = torch.ones(256, requires_grad=True)
+        y = checkpoint(work.pausing(gate, torch.nn.functional.dropout), x, use_reentrant=False)
+        gate.armed = True
+        y.sum().backward()
+        return bool(torch.equal(x.grad, y))
+
+    expect(during(gate, step, lambda: torch.rand(16))[0], "backward used another dropout mask")
+
+
+@scenario(LIMIT)
+def backend_draws_while_another_thread_runs() -> None:
+    gate = Gate()
+
+    def drawing(graph: Any, inputs: object) -> Any:
+        torch.rand(1)
+        gate.stop()
+        return graph.forward
+
+    before = torch.get_rng_state()
+    during(gate, lambda: torch.compile(lambda t: t + 1, backend=drawing)(X), int)
+    expect(torch.equal(before, torch.get_rng_state()), "the backend's draw moved the stream")
+
+
+@scenario(LIMIT)
+def backend_flags_during_export() -> None:
+    gate = Gate()
+    expect(during(gate, work.export(gate), lambda: torch.backends.mkldnn.enabled)[1], "oneDNN off")
+
+
+@scenario(LIMIT)
+def anomaly_detection_during_compile() -> None:
+    gate = Gate()
+    expect(not during(gate, work.aot_trace(gate), torch.is_anomaly_enabled)[1], "it is on")
+
+
+@scenario(LIMIT)
+def shared_model_during_export() -> None:
+    gate = Gate()
+    net = Net(gate)
+    weight = net.linear.weight
+    exporting = lambda: torch.export.export(net, (X,), strict=False)  # noqa: E731
+    expect(during(gate, exporting, lambda: net.linear.weight)[1] is weight, "a fake parameter")
+
+
+@scenario(LIMIT)
+def imported_math_during_symbolic_trace() -> None:
+    gate = Gate()
+
+    def traced(x: Any) -> Any:  # defined here, so that this module's `sqrt` is wrapped
+        gate.stop()
+        return x
+
+    during(gate, lambda: torch.fx.symbolic_trace(traced), warm(lambda t: t / sqrt(t.shape[-1])))
+
+
+@scenario(LIMIT)
+def warm_call_during_default_device() -> None:
+    @contextmanager
+    def default_device() -> Iterator[None]:
+        torch.set_default_device("meta")
+        yield
+        torch.set_default_device(None)
+
+    gate = Gate()
+    during(gate, inside(default_device)(gate), warm())
+
+
+def _pausing_between_graphs(gate: Gate, after: Any, **options: Any) -> Any:
+    pause = torch.compiler.disable(gate.stop)
+
+    def function(t: Any) -> Any:
+        t = t.sin()
+        pause()
+        return after(t)
+
+    return torch.compile(function, **options)
+
+
+@scenario(LIMIT)
+def guard_skipping_during_a_call() -> None:
+    set_stance, gain = need(torch.compiler, "set_stance"), [2]
+
+    def scaling(gate: Gate) -> Any:
+        compiled = _pausing_between_graphs(gate, lambda t: t * gain[0], backend="eager")
+        compiled(X)
+        gain[0] = 5
+        return lambda: compiled(X)
+
+    def skipping(gate: Gate) -> Any:
+        call = work.running(gate)
+
+        def run() -> None:
+            with set_stance(skip_guard_eval_unsafe=True):
+                call()
+
+        return run
+
+    expect(same(crossed(scaling, skipping)[0], X.sin() * 5), "the result is stale")
+
+
+@scenario(LIMIT)
+def graph_break_during_fullgraph_call() -> None:
+    gate = Gate()
+    during(gate, work.running(gate, fullgraph=True), warm(two_graphs))
+
+
+@scenario(LIMIT)
+def isolated_call_during_compiled_call() -> None:
+    if "isolate_recompiles" not in inspect.signature(torch.compile).parameters:
+        raise Skip("this torch has no isolate_recompiles")
+    counting = Counting()
+
+    def isolated(gate: Gate) -> Any:
+        options = {"backend": counting, "isolate_recompiles": True}
+        compiled = _pausing_between_graphs(gate, torch.cos, **options)
+        compiled(X)
+        return lambda: compiled(X)
+
+    crossed(isolated, work.running)
+    expect((len(counting.graphs), len(counting.runs)) == (2, 4), "a graph was not reused")

@@ -1,0 +1,124 @@
+"""Races with scoped switches: config patches, stances, dispatch modes."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo import config
+from torch.utils.flop_counter import FlopCounterMode
+
+from . import work
+from .harness import Counting, Gate, Worker, crossed, during, expect, need, same, scenario
+from .work import X, expect_healthy, inside, warm
+
+
+@scenario("config_patch")
+def config_patch_stays_in_its_thread() -> None:
+    gate = Gate()
+    patched = inside(lambda: config.patch(suppress_errors=True))(gate)
+    expect(not during(gate, patched, lambda: config.suppress_errors)[1], "the option leaked")
+
+
+@scenario("config_patch")
+def overlapping_config_patches() -> None:
+    patch = config.patch(suppress_errors=True)  # one object, as when it decorates a function
+    crossed(inside(lambda: patch), inside(lambda: patch))
+    expect(not config.suppress_errors, "the option stuck")
+
+
+@scenario("config_patch")
+def overlapping_dynamic_calls() -> None:
+    crossed(partial(work.running, dynamic=True), partial(work.running, dynamic=True))
+    expect(config.assume_static_by_default, "dynamic=True stuck")
+
+
+@scenario("config_inheritance")
+def assignment_reaches_new_threads() -> None:
+    config.cache_size_limit = 64
+    torch._inductor.config.triton.unique_kernel_names = "assigned"
+    with config.patch(cache_size_limit=3, verbose=True):
+        config.verbose = "undone with the patch"
+        limit = Worker(lambda: Worker(lambda: config.cache_size_limit).result()).result()
+    expect(limit == 64, f"a new thread's recompile limit is {limit}, not the 64 assigned")
+    expect(not Worker(lambda: config.verbose).result(), "a scoped value was handed on")
+    nested = Worker(lambda: torch._inductor.config.triton.unique_kernel_names).result()
+    expect(nested == "assigned", "a nested option was not handed on")
+
+
+def _stance(*args: Any, **kwargs: Any) -> Any:
+    return need(torch.compiler, "set_stance")(*args, **kwargs)
+
+
+def _runs_eagerly() -> bool:
+    counting = Counting()
+    torch.compile(lambda t: t + 1, backend=counting)(X)
+    return not counting.runs
+
+
+@scenario("stance")
+def warm_call_during_force_eager() -> None:
+    gate, set_stance = Gate(), need(torch.compiler, "set_stance")
+
+    def hold() -> bool:
+        with set_stance("force_eager"):
+            gate.stop()
+            return _runs_eagerly()
+
+    expect(during(gate, hold, warm())[0], "the stance did not hold in its own thread")
+
+
+@scenario("stance")
+def overlapping_stances() -> None:
+    def stacked() -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(_stance("force_eager"))
+        return stack
+
+    crossed(inside(stacked), lambda gate: _stance("force_eager")(gate.stop))
+    expect(not _runs_eagerly(), "the stance stuck")
+
+
+@scenario("stance")
+def plain_set_stance_is_process_wide() -> None:
+    Worker(lambda: _stance("force_eager")).result()
+    expect(_runs_eagerly(), "a plain call applied only to its own thread")
+
+
+@scenario("stance")
+def guard_skipping_stays_in_its_thread() -> None:
+    gain, gate = [2], Gate()
+    compiled = torch.compile(lambda t: t * gain[0], backend="eager")
+    compiled(X)
+    gain[0] = 5
+    skipping = inside(lambda: _stance(skip_guard_eval_unsafe=True))(gate)
+    expect(same(during(gate, skipping, lambda: compiled(X))[1], X * 5), "the result is stale")
+
+
+def two_graphs(t: Any) -> Any:
+    t = t.sin()
+    torch._dynamo.graph_break()
+    return t.cos()
+
+
+@scenario("error_on_graph_break")
+def graph_break_during_error_on_graph_break() -> None:
+    gate, switch = Gate(), need(torch._dynamo, "error_on_graph_break")
+    compiled = torch.compile(two_graphs, backend="eager")
+    during(gate, inside(lambda: switch(True))(gate), lambda: compiled(X))
+
+
+@scenario("dispatch_modes")
+def overlapping_dispatch_modes() -> None:
+    counter = inside(lambda: FlopCounterMode(display=False))
+    crossed(counter, counter)
+    stuck = torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+    expect(not stuck, "torch believes for good that a dispatch mode is active")
+    expect_healthy()
+
+
+@scenario("dispatch_modes")
+def first_call_during_dispatch_mode() -> None:
+    gate = Gate()
+    eager = during(gate, inside(lambda: FlopCounterMode(display=False))(gate), _runs_eagerly)[1]
+    expect(not eager, "a first call silently ran eagerly")
