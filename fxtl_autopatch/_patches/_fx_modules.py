@@ -59,7 +59,7 @@ class Router:
 
     def route_getattr(self, module: object, name: str) -> "Step | None":
         patch = current().get(self)
-        return patch and Step(patch, (id(module), name), None)  # type: ignore[no-any-return]
+        return patch and Step(patch, (id(module), name), None)
 
     def route_call(
         self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]

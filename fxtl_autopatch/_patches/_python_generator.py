@@ -29,7 +29,7 @@ class Callback(Activity):
             return
         self.if_alone(random.setstate)(self._state)
         frame: FrameType | None = sys._getframe(1).f_back
-        spots = []
+        spots: list[tuple[int, int]] = []
         while frame is not None and len(spots) < 4:  # a stance may have wrapped the callback
             spots.append((id(frame), frame.f_lasti))
             frame = frame.f_back

@@ -18,7 +18,7 @@ from .._target import Target
 
 
 class _Recorder:
-    """Takes a module's place in PyTorch's code, and keeps the assignments instead of making them."""
+    """Takes a module's place in PyTorch's code, and keeps its assignments to itself."""
 
     def __init__(self, module: ModuleType) -> None:
         self.__module = module

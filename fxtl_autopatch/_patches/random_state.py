@@ -85,7 +85,7 @@ def backend_call(target: Target) -> None:
 
 def _with_spare_random(draw: Any) -> Any:
     scope = _scope.get()
-    if scope is None or only_thread() or getattr(draw, "__self__", 0) is not random._inst:  # type: ignore[attr-defined]
+    if scope is None or only_thread() or getattr(draw, "__self__", 0) is not random._inst:
         return draw
     if scope.spare is None:
         scope.spare = random.Random(0)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import IO
 
+AREAS = ("tracing", "compiling", "switches", "exporting", "limits")
 TAG = "scenario: "  # marks the lines of results, for torch may print too
 
 

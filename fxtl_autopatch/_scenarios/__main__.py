@@ -18,10 +18,9 @@ import warnings
 import torch
 
 from .. import PatchError, assert_active, status
-from . import TAG
+from . import AREAS, TAG
 from .harness import SCENARIOS, TIMEOUT, Fault, Skip
 
-_AREAS = ("tracing", "compiling", "switches", "exporting", "limits")
 
 
 def _say(name: str, result: str, detail: str) -> None:
@@ -32,9 +31,8 @@ def _say(name: str, result: str, detail: str) -> None:
 
 
 def _run_here(name: str) -> None:
-    result, detail = "ok", ""
     try:
-        SCENARIOS[name][1]()
+        result, detail = "ok", str(SCENARIOS[name][1]() or "")
     except Skip as reason:
         result, detail = "skip", str(reason)
     except BaseException as error:
@@ -77,7 +75,7 @@ def main(arguments: list[str]) -> None:
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     extra = [argument for argument in arguments if argument.startswith("+")]
-    for module in [*(f"{__package__}.{area}" for area in _AREAS), *(name[1:] for name in extra)]:
+    for module in [*(f"{__package__}.{area}" for area in AREAS), *(name[1:] for name in extra)]:
         importlib.import_module(module)
     names = [argument for argument in arguments if argument in SCENARIOS]
     if "all" in arguments:

@@ -13,7 +13,19 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 from . import work
-from .harness import Counting, Gate, Skip, Work, crossed, during, expect, need, same, scenario, start
+from .harness import (
+    Counting,
+    Gate,
+    Skip,
+    Work,
+    crossed,
+    during,
+    expect,
+    need,
+    same,
+    scenario,
+    start,
+)
 from .work import X, boxed, expect_healthy
 
 

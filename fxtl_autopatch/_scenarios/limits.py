@@ -1,8 +1,8 @@
 """Races that the package does not fix. docs/limits.md has a section for each."""
 
 import inspect
-from contextlib import contextmanager
 from collections.abc import Iterator
+from contextlib import contextmanager
 from math import sqrt
 from typing import Any
 

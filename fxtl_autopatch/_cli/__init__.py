@@ -1,0 +1,53 @@
+"""The command line: `python -m fxtl_autopatch`, or `fxtl-autopatch`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import check, run, status
+from .environment import package_version
+
+_SETTINGS = """\
+environment variables:
+  FXTL_DISABLE=1          turn everything off
+  FXTL_DISABLE=name,name  turn off those patches, and any that need them
+  FXTL_STRICT=1           raise at import if a needed patch cannot apply
+  FXTL_DEBUG=1            log each decision to stderr
+"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fxtl-autopatch",
+        description="Makes PyTorch's tracing and compile state thread-local.",
+        epilog=_SETTINGS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    version = f"fxtl-autopatch {package_version('fxtl-autopatch') or '(not installed)'}"
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    reports = [
+        commands.add_parser(name, help=text, description=text)
+        for name, text in (
+            ("status", "say whether this environment is protected (the default)"),
+            ("check", "race real threads, on stock PyTorch and patched"),
+        )
+    ]
+    for report in (parser, *reports):
+        report.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
+        )
+    text = "run a script or module, and its Python children, where no .pth is read"
+    usage = "fxtl-autopatch run (script.py | -m module) [argument ...]"
+    commands.add_parser("run", help=text, description=text, usage=usage)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    # What follows `run` is the program's, and argparse must not read it.
+    if arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"]):
+        return run.main(arguments[1:])
+    options = _parser().parse_args(arguments)
+    command = check.main if options.command == "check" else status.main
+    return command(as_json=getattr(options, "json", False))

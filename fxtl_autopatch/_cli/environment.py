@@ -1,0 +1,52 @@
+"""Facts about the installation, and what to do where they are wrong."""
+
+import os
+import site
+import stat
+import sys
+from pathlib import Path
+
+import fxtl_autopatch
+
+try:
+    import importlib_metadata as metadata
+except ImportError:  # installed with --no-deps, or copied into an app
+    from importlib import metadata  # type: ignore[no-redef]
+
+_RUN = "start the job with `python -m fxtl_autopatch run`, or call fxtl_autopatch.install() first"
+
+
+def package_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def find_pth() -> Path | None:
+    folders = [*site.getsitepackages(), site.getusersitepackages(), *sys.path]
+    files = (Path(folder, "fxtl_autopatch.pth") for folder in folders if folder)
+    return next((file for file in files if os.path.isfile(file)), None)
+
+
+def why_not_loaded(pth: Path | None) -> tuple[str, str] | None:
+    """The cause and the cure, if this process did not start with the hook."""
+    if fxtl_autopatch._switched_off():
+        return f"FXTL_DISABLE={os.environ['FXTL_DISABLE']} is set", "unset FXTL_DISABLE"
+    if fxtl_autopatch._Finder in sys.meta_path:
+        return None
+    if fxtl_autopatch._pth_ran:
+        return "something removed the import hook from sys.meta_path", "call install() again"
+    if sys.flags.no_site:
+        return "no .pth was processed, because Python was started with -S", f"drop -S, {_RUN}"
+    if pth is None:
+        return (
+            "no .pth was processed: fxtl_autopatch.pth is not installed",
+            f"pip install the package into this environment, {_RUN}",
+        )
+    if getattr(pth.stat(), "st_flags", 0) & stat.UF_HIDDEN:
+        return f"{pth} is marked hidden, so Python skips it", f"chflags nohidden '{pth}'"
+    return (
+        f"no .pth was processed: {pth} is not in a site directory (--target, PYTHONPATH)",
+        _RUN,
+    )

@@ -1,0 +1,257 @@
+"""What a single-threaded program can see. Each returns it, and stock and patched must agree."""
+
+import asyncio
+import contextlib
+import copy
+import math
+import pickle
+import random
+import shutil
+import tempfile
+import threading
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.fx._symbolic_trace as st
+from torch import nn
+from torch._dynamo import config
+from torch._dynamo.testing import rand_strided
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+from fxtl_autopatch._scenarios.harness import TIMEOUT, Counting, Skip, need, scenario, targets
+from fxtl_autopatch._scenarios.work import Net, X
+
+alone = scenario("(alone)")
+CALL, GETATTR = nn.Module.__call__, nn.Module.__getattr__
+
+
+def error_of(function):
+    try:
+        function()
+    except Exception as error:
+        return type(error).__name__, str(error)
+    return "no error"
+
+
+def in_a_trace(probe):
+    seen = []
+    torch.fx.symbolic_trace(lambda x: (seen.append(probe()), x)[1])
+    return seen[0]
+
+
+@alone
+def nested_trace_errors():
+    compiled = torch.compile(lambda t: t.exp(), backend="aot_eager")
+
+    def gradient(x):
+        return torch.autograd.grad(checkpoint(compiled, x, use_reentrant=False).sum(), x)
+
+    errors = [
+        error_of(lambda: torch.fx.symbolic_trace(lambda x: compiled(x))),
+        error_of(lambda: make_fx(gradient)(X.clone().requires_grad_())),
+    ]
+    assert all("symbolically trace a dynamo-optimized" in text for _, text in errors)
+    with config.patch(error_on_nested_fx_trace=False):
+        return errors, torch.fx.symbolic_trace(lambda x: compiled(x)).code
+
+
+@alone
+def private_flags():
+    def flip():
+        with mock.patch.object(st, "_is_fx_tracing_flag", False):
+            inside = st.is_fx_tracing()
+        return inside, st._is_fx_tracing_flag
+
+    need(st, "_is_fx_tracing_flag")
+    with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+        compiling = torch.compiler.is_compiling()
+    return in_a_trace(flip), compiling, torch.compiler.is_compiling(), "_is_fx_tracing_flag" in dir(st)
+
+
+@alone
+def compiled_code_reads_isolated_state():
+    def function(t):
+        flags = st.is_fx_tracing(), torch.compiler.is_compiling()
+        return t + 1, flags, getattr(st, "_is_fx_tracing_flag", None)
+
+    counting = Counting()
+    compiled = torch.compile(function, backend=counting)
+    return compiled(X)[1:], compiled(X)[1:], len(counting.graphs)
+
+
+@alone
+def own_patcher_and_saved_originals():
+    with st._Patcher() as patcher:
+        patcher.patch_method(nn.Module, "__call__", lambda m, x: -CALL(m, x), deduplicate=False)
+        negated = nn.Sequential(nn.ReLU(), nn.Identity())(X).tolist(), len(patcher.patches_made)
+    return negated, nn.Module.__call__ is CALL is st._orig_module_call
+
+
+@alone
+def replaced_module_call():
+    def lean(module, *args):
+        return module.forward(*args)
+
+    with mock.patch.object(nn.Module, "__call__", lean):
+        return torch.fx.symbolic_trace(Net()).code, nn.Module.__call__ is lean
+
+
+@alone
+def nested_and_recursive_traces():
+    class Recursive(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        def forward(self, x, depth=2):
+            inner.append(torch.fx.symbolic_trace(Net()).code)
+            return self(self.net(x), depth - 1) if depth else x * math.sqrt(x.size(0))
+
+    inner = []
+    graph = torch.fx.symbolic_trace(nn.Sequential(Recursive())).graph
+    return inner, [(str(n.target), list(n.meta.get("nn_module_stack", ()))) for n in graph.nodes]
+
+
+@alone
+def real_values_inside_a_trace():
+    def compute():
+        with revert():
+            return nn.ReLU()(X).tolist()
+
+    revert = need(st, "_maybe_revert_all_patches")
+    return in_a_trace(compute)
+
+
+@alone
+def recorded_stack_traces():
+    tracer = torch.fx.Tracer()
+    tracer.record_stack_traces = True
+    graph = tracer.trace(nn.Sequential(Net()))
+    exported = torch.export.export(nn.Sequential(Net()), (X,), strict=False).graph
+    innermost = [(n.stack_trace or "").split("File")[-1] for n in graph.nodes if "call" in n.op]
+    return innermost, [n.stack_trace for n in exported.nodes]
+
+
+@alone
+def control_flow_under_make_fx():
+    return make_fx(lambda v: torch.cond(v.sum() > 0, torch.sin, torch.cos, (v,)))(X).code
+
+
+@alone
+def export_with_builtins():
+    class Clipped(nn.Module):
+        def forward(self, x):
+            return x * math.pow(max(x.shape[0], 1), 2)
+
+    program = torch.export.export(Clipped(), (X,), strict=False)
+    return targets(program.graph), targets(program.run_decompositions().graph)
+
+
+@alone
+def config_patches():
+    patch = config.patch(verbose=True)
+    with patch:
+        twice = error_of(lambda: [patch.__enter__(), patch.__exit__(None, None, None)])
+        config.verbose, config.suppress_errors = "inner", True
+        inside = config.verbose, copy.deepcopy(config.get_config_copy())["verbose"]
+    missing = error_of(config.patch(no_such_option=1).__enter__)
+    saved = pickle.loads(torch._functorch.config.save_config())
+    return twice, inside, config.verbose, config.suppress_errors, missing, len(saved)
+
+
+@alone
+def stances():
+    set_stance, seen = need(torch.compiler, "set_stance"), []
+
+    def look():
+        seen.append(torch._dynamo.eval_frame._stance.stance)
+
+    kept = set_stance("force_eager")
+    look()
+    set_stance("fail_on_recompile")
+    with kept:
+        set_stance("eager_on_recompile")
+        look()
+    look()
+    set_stance("force_eager")(look)()
+    look()
+    return seen
+
+
+@alone
+def tasks_of_one_thread_share_its_state():
+    async def main():
+        with torch.fx.traceback.preserve_node_meta():
+            return await asyncio.create_task(look())
+
+    async def look():
+        return torch.fx.traceback.has_preserved_node_meta()
+
+    return asyncio.run(main())
+
+
+@alone
+def backend_cannot_leak_a_setting():
+    def backend(graph, inputs):
+        torch.use_deterministic_algorithms(True)
+        return graph.forward
+
+    torch.compile(lambda t: t + 1, backend=backend)(X)
+    return [torch.are_deterministic_algorithms_enabled()]
+
+
+def stream_around(backend, neighbour, function=lambda t: t.sin() * random.random()):
+    """The seeded numbers that follow a compile, with another thread alive that draws none."""
+    stop, started = threading.Event(), threading.Event()
+
+    def live():
+        started.set()
+        neighbour(stop)
+
+    threading.Thread(target=live, daemon=True).start()
+    assert started.wait(TIMEOUT)
+    drawn = []
+    for _ in ("cold cache", "warm cache"):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        random.seed(0)
+        torch.compile(function, backend=backend)(X)
+        drawn.append((torch.rand(2).tolist(), random.random()))
+    stop.set()
+    return drawn
+
+
+def idle(stop):
+    stop.wait(TIMEOUT)
+
+
+def ticking(stop):
+    while not stop.wait(0.001):
+        pass
+
+
+def benchmarking(graph, inputs):
+    rand_strided((4,), (1,))
+    return graph.forward
+
+
+def drawing(graph, inputs):
+    torch.rand(3), random.random()
+    return graph.forward
+
+
+scenario("(alone)", "seeded_stream_beside_idle_thread")(partial(stream_around, drawing, idle))
+scenario("(alone)", "seeded_stream_beside_busy_thread")(partial(stream_around, benchmarking, ticking))
+
+
+@alone
+def seeded_stream_under_inductor():
+    if not shutil.which("g++"):
+        raise Skip("Inductor needs a C++ compiler")
+    with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=cache))
+        stack.enter_context(torch._inductor.config.patch({"cpp.vec_isa_ok": False}))
+        # Matrix products need no C++ build, which keeps this quick.
+        return stream_around("inductor", ticking, lambda t: (t @ t.T, random.random()))

@@ -1,0 +1,262 @@
+"""The finder, the settings, and what happens when a patch cannot apply."""
+
+import importlib.util
+import py_compile
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import PROBE, last_json, python
+
+from fxtl_autopatch._patches import PATCHES
+
+TRACE = "torch.fx._symbolic_trace"
+FINDERS = "import sys; print(sum('fxtl' in repr(f) for f in sys.meta_path))"
+REPORT = f"""{PROBE}
+import json, torch, fxtl_autopatch
+states = {{name: patch["state"] for name, patch in fxtl_autopatch.status().items()}}
+print(json.dumps({{"protected": probe(), **states}}))
+"""
+NO_HOOK = "import sys, fxtl_autopatch; sys.meta_path.remove(fxtl_autopatch._Finder)\n"
+
+
+def source_of(module):
+    torch = Path(importlib.util.find_spec("torch").origin).parent
+    return torch.parent.joinpath(*module.split(".")).with_suffix(".py")
+
+
+def served_from(module, path):
+    """Code that makes `module` load from another file, as in some other build of torch."""
+    return f"""
+import importlib.util, sys
+class Other:
+    def find_spec(name, path, target=None):
+        if name == {module!r}:
+            return importlib.util.spec_from_file_location(name, {str(path)!r})
+sys.meta_path.insert(1, Other)
+"""
+
+
+def changed(tmp_path, module, old, new):
+    text = source_of(module).read_text()
+    assert old in text
+    (tmp_path / "changed.py").write_text(text.replace(old, new))
+    return served_from(module, tmp_path / "changed.py")
+
+
+def test_start_up_is_silent_and_loads_one_module():
+    code = "import sys; print(*sorted(sys.modules))"
+    done = python(code)
+    assert done.stderr == ""
+    assert [name for name in done.stdout.split() if "fxtl" in name or "torch" in name] == [
+        "fxtl_autopatch"
+    ]
+    home = Path(importlib.util.find_spec("fxtl_autopatch").origin).parent.parent
+    alone = "import os, sys; a = {*sys.modules}; import fxtl_autopatch as f; f._from_pth();"
+    alone += "print(*{*sys.modules} - a)"
+    assert python(alone, "-S", PYTHONPATH=home).stdout.split() == ["fxtl_autopatch"]
+
+
+@pytest.mark.parametrize("value", ["1", "true", "YES", " On "])
+def test_disabled_leaves_no_finder(value):
+    assert python(FINDERS, FXTL_DISABLE=value).stdout == "0\n"
+
+
+@pytest.mark.parametrize("value", ["", "0", "False", "no", "OFF", "stance"])
+def test_enabled_has_one_finder_however_often_installed(value):
+    code = f"import fxtl_autopatch as f; f.install(); f.install(); {FINDERS}"
+    assert python(code, FXTL_DISABLE=value).stdout == "1\n"
+
+
+def test_status_does_not_import_torch():
+    code = """
+        import sys, fxtl_autopatch
+        print({p["state"] for p in fxtl_autopatch.status().values()}, "torch" in sys.modules)
+    """
+    assert python(code).stdout == "{'pending'} False\n"
+
+
+def test_stock_fails_the_probe_and_assert_active():
+    done = python(f"{REPORT}fxtl_autopatch.assert_active()", FXTL_DISABLE=1, status=1)
+    assert set(last_json(done).values()) == {False, "disabled"}
+    assert "PatchError: fxtl_autopatch is not active: FXTL_DISABLE is set" in done.stderr
+
+
+def test_every_patch_fits_and_no_function_is_missed():
+    code = """
+        import dis, gc, importlib.machinery, sys, types, fxtl_autopatch
+        from fxtl_autopatch import _functions, _patches, _per_thread
+        fxtl_autopatch.assert_active()
+        print(*sorted({p["state"] for p in fxtl_autopatch.status().values()}))
+        for function in [f for f in gc.get_objects() if type(f) is types.FunctionType]:
+            module = sys.modules.get(function.__globals__.get("__name__"))
+            if hasattr(type(module), "_fxtl_base") and vars(module) is function.__globals__:
+                assert type(module.__loader__) is importlib.machinery.SourceFileLoader
+                moved = _per_thread._isolated(type(module))
+                for code in _functions.nested_code(function.__code__):
+                    for op in dis.get_instructions(code) if {*moved} & {*code.co_names} else ():
+                        assert not ("GLOBAL" in op.opname and op.argval in moved), function
+    """
+    done = python(code, FXTL_STRICT=1, FXTL_DEBUG=1)
+    assert done.stdout == "applied not_needed\n"
+    assert all(f"]: {name}: " in done.stderr for name in PATCHES)
+
+
+def test_install_after_torch_is_in_use():
+    code = f"""{NO_HOOK}
+import torch
+compiled = torch.compile(lambda t: t + 1, backend="aot_eager")
+compiled(torch.ones(2))
+fxtl_autopatch.install()
+fxtl_autopatch.assert_active()
+assert compiled(torch.ones(3)).sum() == 6
+{REPORT}"""
+    assert set(last_json(python(code)).values()) == {True, "applied", "not_needed"}
+
+
+def test_disabling_a_patch_takes_its_dependants_along():
+    done = python(REPORT, FXTL_DISABLE=" FX_Patcher , nonsense", FXTL_STRICT="maybe")
+    report = last_json(done)
+    disabled = {name for name, state in report.items() if state == "disabled"}
+    assert disabled == {"fx_patcher", "fx_flag", "is_compiling", "nested_trace_note"}
+    assert (report["protected"], report["node_meta"]) == (False, "applied")
+    assert f"no such patch: nonsense. The patches are: {', '.join(PATCHES)}." in done.stderr
+    assert "FXTL_STRICT='maybe' is taken as off" in done.stderr
+
+
+def test_engine_threads_would_lose_state_without_their_patch():
+    code = """
+        from fxtl_autopatch import _threads
+        from fxtl_autopatch._scenarios import tracing
+        _threads.lenders.clear()
+        tracing.engine_thread_sees_its_callers_state()
+    """
+    assert "lost its caller's state" in python(code, status=1).stderr
+
+
+@pytest.fixture(params=["changed shape", "no source"])
+def unfamiliar_torch(request, tmp_path):
+    if request.param == "changed shape":  # a part that is met late, after much has been changed
+        return changed(tmp_path, TRACE, "_autowrap_check", "_scan"), "it has no _autowrap_check"
+    py_compile.compile(source_of(TRACE), tmp_path / "frozen.pyc", "gone.py")
+    return served_from(TRACE, tmp_path / "frozen.pyc"), "its source file is missing"
+
+
+def test_unfamiliar_torch_warns_once_and_stays_stock(unfamiliar_torch):
+    setup, cause = unfamiliar_torch
+    stock = f"""
+module = sys.modules["{TRACE}"]
+assert type(module) is type(sys) and not hasattr(module._Patcher.patch, "__wrapped__")
+assert not any("_fxtl" in name for name in module.Tracer.trace.__code__.co_names)
+"""
+    # Torch's own import gives warnings in some environments.
+    done = python(setup + REPORT + stock, "-W", "error::RuntimeWarning")
+    report = last_json(done)
+    assert (report["protected"], report["fx_patcher"]) == (False, "failed")
+    assert "applied" not in (report["fx_flag"], report["is_compiling"])
+    assert report["node_meta"] == "applied"
+    (warning,) = [line for line in done.stderr.splitlines() if "PatchWarning:" in line]
+    assert "patch fx_patcher cannot apply to torch 2." in warning
+    assert cause in warning
+
+
+def test_unfamiliar_torch_stops_a_strict_job(unfamiliar_torch):
+    setup, cause = unfamiliar_torch
+    error = python(f"{setup}import torch", FXTL_STRICT=1, status=1).stderr.splitlines()[-1]
+    assert error.startswith("fxtl_autopatch.PatchError")
+    assert cause in error
+
+
+def test_a_late_failure_takes_back_the_earlier_steps(tmp_path):
+    setup = changed(tmp_path, "torch.export._trace", "_EXPORT_FLAGS", "_FLAGS")
+    code = f"""{setup}
+import torch
+assert "_mode_stack_state_for_pre_dispatch" not in vars(torch._ops)
+torch.export.export(torch.nn.ReLU(), (torch.ones(1),), strict=False)
+assert "_mode_stack_state_for_pre_dispatch" in vars(torch._ops)
+{REPORT}"""
+    assert last_json(python(code))["export_state"] == "failed"
+    # Strict mode does not wait for the job to get that far.
+    assert "export_state" in python(f"{setup}import torch", FXTL_STRICT=1, status=1).stderr
+
+
+def test_probing_reloading_reimporting_and_retrying(tmp_path):
+    (tmp_path / "broken.py").write_text("raise OSError('once')")
+    code = f"""
+import importlib, importlib.util, sys
+assert importlib.util.find_spec("torch")
+import torch
+
+def isolated(module, name):
+    return hasattr(module, name) and name not in vars(module)
+
+importlib.reload(torch.fx.traceback)
+assert isolated(torch.fx.traceback, "current_meta")
+assert not torch.fx.traceback.has_preserved_node_meta()
+importlib.reload(torch.fx._symbolic_trace)
+
+name = "torch.fx._lazy_graph_module"
+sys.modules.pop(name, None)
+{served_from("torch.fx._lazy_graph_module", tmp_path / "broken.py")}
+try:
+    importlib.import_module(name)
+except OSError:
+    sys.meta_path.remove(Other)
+assert Other not in sys.meta_path and importlib.util.find_spec(name)
+assert isolated(importlib.import_module(name), "_use_lazy_graph_module_flag")
+{REPORT}"""
+    report = last_json(python(code))
+    assert report["protected"] and "failed" not in report.values()
+
+
+def test_many_threads_import_torch_at_once():
+    code = f"""
+import threading
+from concurrent.futures import ThreadPoolExecutor
+together = threading.Barrier(8, timeout=60)
+
+def work(_):
+    together.wait()
+    import torch
+    return "current_meta" not in vars(torch.fx.traceback)
+
+with ThreadPoolExecutor(8) as pool:
+    assert all(pool.map(work, range(8), timeout=300))
+{REPORT}"""
+    assert last_json(python(code))["protected"]
+
+
+def test_a_module_that_gets_past_the_finder_is_patched_late():
+    code = f"""
+import importlib.machinery, sys
+
+class Greedy(list):
+    "A hook that keeps itself first, and passes nothing on."
+    def __iter__(self):
+        return iter([importlib.machinery.PathFinder, *super().__iter__()])
+
+usual, sys.meta_path = sys.meta_path, Greedy(sys.meta_path)
+import torch
+sys.meta_path = usual
+{REPORT}"""
+    assert last_json(python(code))["protected"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="compares with Linux's clocks")
+@pytest.mark.parametrize("clocks", [True, False])
+def test_activity_tells_a_waiting_thread_from_one_that_ran(clocks):
+    code = f"""
+        import sys, threading
+        from fxtl_autopatch import _activity
+        _activity._FINE_CLOCKS &= {clocks}
+        go, ran = threading.Event(), threading.Event()
+        def work():
+            go.wait(60), ran.set(), threading.Event().wait(60)
+        threading.Thread(target=work, daemon=True).start()
+        # The thread needs a moment to reach its wait; give it the GIL until it has.
+        settled = lambda a: not ran.wait(0.01) and a.alone() and a
+        activity = next(filter(None, (settled(_activity.Activity()) for _ in range(3000))))
+        go.set(), ran.wait(60)
+        print(activity.alone())
+    """
+    assert python(code).stdout == "False\n"
