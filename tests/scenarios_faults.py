@@ -92,7 +92,7 @@ def interrupt_at_any_call_while_patches_go_in():
         sys.setprofile(profile)
         try:
             torch.fx.symbolic_trace(net)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, AssertionError):  # torch asserts if it has no patcher yet
             pass
         sys.setprofile(None)
 

@@ -26,6 +26,7 @@ TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 HAS_LIMIT = {
     "graph_break_during_fullgraph_call": TORCH in [(2, 12), (2, 13), (2, 14), (2, 15)],
     "isolated_call_during_compiled_call": TORCH < (2, 16),
+    "guard_skipping_during_a_call": TORCH < (2, 16),
 }
 
 

@@ -40,7 +40,7 @@ PATCHES = {
     ),
     "fx_patcher": Patch(
         "modules being traced into another thread's graph",
-        {_TRACE: "apply"},
+        {_TRACE: "apply", "torch._dynamo.guards": "guards"},
     ),
     "fx_flag": Patch(
         "'Detected that you are using FX to symbolically trace'",

@@ -148,6 +148,10 @@ def owner_of(value: object, depth: int = 4) -> Values | None:
     return None
 
 
+def is_routed(function: FunctionType) -> bool:
+    return function in _routers
+
+
 def _copy(function: FunctionType, code: Any) -> FunctionType:
     return FunctionType(code, function.__globals__, None, function.__defaults__)
 

@@ -16,7 +16,7 @@ from .._errors import Unfamiliar
 from .._target import Target
 from .._threads import Slot, only_thread
 from ._fx_functions import FunctionPatch, Wrappers
-from ._fx_modules import MethodPatch, routers_for
+from ._fx_modules import MethodPatch, is_routed, routers_for
 
 
 def apply(target: Target) -> None:
@@ -63,6 +63,17 @@ def apply(target: Target) -> None:
     originals = substitute(r"(frame_dict|m\.__dict__)\.items", "_fxtl_originals(HERE)")
     for function in ("_autowrap_check", "Tracer.__init__"):
         target.edit(function, originals, originals=wrappers.originals)
+
+
+def guards(target: Target) -> None:
+    """Guard on the identity of nn.Module's two methods, since their code changes with each trace."""
+    target.only_with("CLOSURE_MATCH")
+    edit = substitute(
+        r"type\(val\) (is|==) types\.FunctionType",
+        # Saved guards must be of the kinds that torch knows how to load.
+        "HERE and (getattr(self, 'save_guards', False) or not _fxtl_is_routed(val))",
+    )
+    target.edit("GuardBuilder.CLOSURE_MATCH", edit, is_routed=is_routed)
 
 
 def _unless_make_fx(stock: Callable[..., None]) -> Callable[..., None]:

@@ -65,7 +65,8 @@ def _warm_up() -> None:
         assert_active()
     except PatchError:
         pass  # the scenarios will show what that costs
-    torch.compile(Net(), backend="aot_eager")(X)  # no backward: its threads do not fork well
+    with torch.no_grad():  # autograd cannot be used on both sides of a fork
+        torch.compile(Net(), backend="aot_eager")(X)
     torch.export.export(Net(), (X,), strict=False)
     torch._dynamo.reset()
 

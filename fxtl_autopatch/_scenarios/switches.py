@@ -37,13 +37,19 @@ def overlapping_dynamic_calls() -> None:
 def assignment_reaches_new_threads() -> None:
     config.cache_size_limit = 64
     torch._inductor.config.triton.unique_kernel_names = "assigned"
-    with config.patch(cache_size_limit=3, verbose=True):
-        config.verbose = "undone with the patch"
-        limit = Worker(lambda: Worker(lambda: config.cache_size_limit).result()).result()
+    limit = Worker(lambda: Worker(lambda: config.cache_size_limit).result()).result()
     expect(limit == 64, f"a new thread's recompile limit is {limit}, not the 64 assigned")
-    expect(not Worker(lambda: config.verbose).result(), "a scoped value was handed on")
     nested = Worker(lambda: torch._inductor.config.triton.unique_kernel_names).result()
     expect(nested == "assigned", "a nested option was not handed on")
+
+
+@scenario("config_inheritance")
+def scoped_values_are_not_handed_on() -> None:
+    config.cache_size_limit = 64
+    with config.patch(cache_size_limit=3, verbose=True):
+        config.verbose = "undone with the patch"
+        expect(Worker(lambda: config.cache_size_limit).result() == 64, "a patch was handed on")
+    expect(not Worker(lambda: config.verbose).result(), "an undone assignment was handed on")
 
 
 def _stance(*args: Any, **kwargs: Any) -> Any:
