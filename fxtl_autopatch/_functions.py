@@ -2,6 +2,7 @@
 
 import functools
 import gc
+from inspect import CO_OPTIMIZED
 from types import CodeType, FunctionType, ModuleType
 
 _LruCache = type(functools.lru_cache(int))
@@ -49,5 +50,7 @@ def all_functions(module: ModuleType) -> list[FunctionType]:
     return [
         value
         for value in gc.get_referrers(namespace)
-        if type(value) is FunctionType and value.__globals__ is namespace
+        if type(value) is FunctionType
+        and value.__globals__ is namespace
+        and value.__code__.co_flags & CO_OPTIMIZED  # not the body of the module or of a class
     ]

@@ -67,7 +67,12 @@ def private_flags():
     need(st, "_is_fx_tracing_flag")
     with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
         compiling = torch.compiler.is_compiling()
-    return in_a_trace(flip), compiling, torch.compiler.is_compiling(), "_is_fx_tracing_flag" in dir(st)
+    return (
+        in_a_trace(flip),
+        compiling,
+        torch.compiler.is_compiling(),
+        "_is_fx_tracing_flag" in dir(st),
+    )
 
 
 @alone
@@ -243,7 +248,9 @@ def drawing(graph, inputs):
 
 
 scenario("(alone)", "seeded_stream_beside_idle_thread")(partial(stream_around, drawing, idle))
-scenario("(alone)", "seeded_stream_beside_busy_thread")(partial(stream_around, benchmarking, ticking))
+scenario("(alone)", "seeded_stream_beside_busy_thread")(
+    partial(stream_around, benchmarking, ticking)
+)
 
 
 @alone

@@ -14,7 +14,13 @@ from fxtl_autopatch._scenarios import work
 from fxtl_autopatch._scenarios.harness import TIMEOUT, Gate, Skip, Worker, expect, scenario, start
 from fxtl_autopatch._scenarios.work import Net, expect_healthy
 
-HOLDERS = [work.symbolic_trace, work.make_fx_trace, work.aot_trace, work.backward_compile, work.export]
+HOLDERS = [
+    work.symbolic_trace,
+    work.make_fx_trace,
+    work.aot_trace,
+    work.backward_compile,
+    work.export,
+]
 
 
 class Raising(Gate):

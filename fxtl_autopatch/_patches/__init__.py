@@ -29,6 +29,7 @@ _FLEX = "torch._higher_order_ops.flex_attention"
 _FAKE, _OLD_FAKE = "torch._library.fake_impl", "torch._library.abstract_impl"
 _SYM_MODE = "torch.fx.experimental._sym_dispatch_mode"
 _STREAMS = "torch._dynamo.graph_bytecode_inputs"
+_CAPTURE = "torch._dynamo.functional_export"
 _ASYNC = "torch._inductor.async_compile"
 
 # The names are public: users write them in FXTL_DISABLE and read them from status().
@@ -36,6 +37,11 @@ PATCHES = {
     "autograd_threads": Patch(
         "a GPU backward losing sight of its caller's state",
         {"torch.autograd": "apply"},
+        needs=(),
+    ),
+    "first_imports": Patch(
+        "threads' first imports of the compiler breaking it",
+        {"torch._utils": "apply"},  # one of the first modules that `import torch` runs
         needs=(),
     ),
     "fx_patcher": Patch(
@@ -146,6 +152,12 @@ PATCHES = {
             "torch.export.unflatten": "passes",
             _CONVERT: "capture",
         },
+    ),
+    "export_cache_reset": Patch(
+        "strict export freeing other threads' compiled code",
+        {_EVAL_FRAME: "one_function", _CAPTURE: "whole_cache"},
+        needs=("duplicate_compiles",),
+        optional=(_CAPTURE,),
     ),
     "export_builtins": Patch(
         "export replacing max, min and math.pow for everyone",

@@ -34,12 +34,12 @@ def is_stand_in(entry: Any) -> bool:
     return hasattr(manager_of(entry), "_fxtl_stands_in")
 
 
-def _entries(code: CodeType) -> list[Any]:
+def all_entries(code: CodeType) -> list[Any]:
     return torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)  # type: ignore[no-any-return]
 
 
 def real_entries(code: CodeType) -> list[Any]:
-    return [entry for entry in _entries(code) if not is_stand_in(entry)]
+    return [entry for entry in all_entries(code) if not is_stand_in(entry)]
 
 
 def stand_in(real: Any, code: CodeType) -> Any:
@@ -54,7 +54,7 @@ def stand_in(real: Any, code: CodeType) -> Any:
         # calls stop coming here. Passing from behind it keeps a second miss from adding another
         # entry. An invalidated real entry is not in the list at all.
         frame_code = code_ref()
-        for other in map(manager_of, _entries(frame_code) if frame_code else ()):
+        for other in map(manager_of, all_entries(frame_code) if frame_code else ()):
             if other is own_ref():
                 break
             if other is real_ref():

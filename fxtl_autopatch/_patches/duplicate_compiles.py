@@ -17,6 +17,7 @@ from .._edits import surround
 from .._target import Target
 from .._threads import only_thread
 from ._cache_entries import (
+    all_entries,
     chain,
     is_stand_in,
     manager_field,
@@ -33,7 +34,7 @@ if _fxtl_turn.look():
 with compile_lock:
     if _fxtl_turn.look():
         return _fxtl_turn.found
-    cache_entry = _fxtl_turn.first_entry(cache_entry)
+    cache_entry, frame_state = _fxtl_turn.history(cache_entry, frame_state)
     BODY
 """
 
@@ -79,6 +80,7 @@ class Turn:
     def __init__(self, callback: Any, frame: Any) -> None:
         self.frame, self.found, self.company = frame, None, False
         self.backend = _innermost(callback)
+        self.exporting = callback.hooks.guard_export_fn is not None
         api = torch._C._dynamo.eval_frame
         self.region = getattr(api, "get_eval_frame_isolate_recompiles_id", lambda: -1)()
 
@@ -98,20 +100,25 @@ class Turn:
                 return True
         return False
 
-    def first_entry(self, given: Any) -> Any:
+    def history(self, first_entry: Any, frame_state: Any) -> tuple[Any, Any]:
         """The cache as it is now, without stand-ins, and safe from reordering by other threads."""
         code = self.frame.f_code
-        entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)
-        if not self.company and not any(map(is_stand_in, entries)):
-            return given
-        return chain(real_entries(code))
+        if self.company and self.exporting:
+            return None, {}  # as after the reset that export_cache_reset may have left out
+        if not self.company and not any(map(is_stand_in, all_entries(code))):
+            return first_entry, frame_state
+        return chain(real_entries(code)), frame_state
 
     def record(self, result: Any) -> Any:
         guarded = getattr(result, "guarded_code", result)
-        if dataclasses.is_dataclass(guarded):
-            manager_of(guarded)._fxtl_origin = _Origin(self, result)
-            if not only_thread():
-                _recent[id(guarded)] = guarded
+        if not dataclasses.is_dataclass(guarded):
+            return result
+        manager, origin = manager_of(guarded), _Origin(self, result)
+        if self.company and self.exporting:  # runs this once, and must not count as a compile
+            return origin.again(manager, self.frame.f_code)
+        manager._fxtl_origin = origin
+        if not only_thread():
+            _recent[id(guarded)] = guarded
         return result
 
 

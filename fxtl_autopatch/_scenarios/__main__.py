@@ -22,7 +22,6 @@ from . import AREAS, TAG
 from .harness import SCENARIOS, TIMEOUT, Fault, Skip
 
 
-
 def _say(name: str, result: str, detail: str) -> None:
     patch = SCENARIOS[name][0]
     state = status().get(patch, {}).get("state", "")

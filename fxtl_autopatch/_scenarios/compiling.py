@@ -2,6 +2,8 @@
 
 import importlib
 import random
+import subprocess
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from . import work
 from .harness import (
+    TIMEOUT,
     Counting,
     Gate,
     Skip,
@@ -27,6 +30,13 @@ from .harness import (
     start,
 )
 from .work import X, boxed, expect_healthy
+
+
+@scenario("first_imports")
+def two_threads_import_the_compiler() -> None:
+    command = [sys.executable, "-m", f"{__package__}.cold"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * TIMEOUT, check=False)
+    expect(done.returncode == 0, done.stderr.strip().rpartition("\n")[2])
 
 
 @scenario("metrics_context")

@@ -14,7 +14,20 @@ from torch._export.serde.serialize import GraphModuleDeserializer
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from . import work
-from .harness import Gate, Skip, Work, crossed, during, expect, need, same, scenario, targets
+from .harness import (
+    Counting,
+    Gate,
+    Skip,
+    Work,
+    Worker,
+    crossed,
+    during,
+    expect,
+    need,
+    same,
+    scenario,
+    targets,
+)
 from .work import Net, X, expect_healthy, warm
 
 
@@ -57,6 +70,44 @@ def overlapping_loads() -> None:
     with mock.patch.object(GraphModuleDeserializer, "deserialize_graph", paused):
         programs = during(gate, load, load)
     expect(all(same(p.module()(X), net(X)) for p in programs), "a loaded program is wrong")
+
+
+class _Plain(nn.Module):  # type: ignore[misc]
+    def forward(self, x: Any) -> Any:
+        return x.sin()
+
+
+def _export_strictly(times: int = 1) -> None:
+    for _ in range(times):
+        expect(same(torch.export.export(_Plain(), (X,), strict=True).module()(X), X.sin()), "wrong")
+
+
+@scenario("export_cache_reset")
+def warm_call_after_strict_export() -> None:
+    call = warm(_Plain())
+    Worker(_export_strictly).result()
+    call()
+
+
+@scenario("export_cache_reset")
+def strict_exports_use_up_no_limit() -> None:
+    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = 2
+    counting = Counting()
+    compiled = torch.compile(_Plain(), backend=counting, dynamic=False)
+    compiled(X)
+    Worker(lambda: _export_strictly(3)).result()
+    compiled(X[0])
+    expect((len(counting.graphs), len(counting.runs)) == (2, 2), "a call silently ran eagerly")
+
+
+@scenario("export_cache_reset")
+def strict_export_during_first_call() -> None:
+    gate = Gate()
+    counting = Counting(gate)
+    compiled = torch.compile(_Plain(), backend=counting)
+    during(gate, lambda: compiled(X), _export_strictly, may_wait=True)
+    compiled(X)
+    expect((len(counting.graphs), len(counting.runs)) == (1, 2), "the graph was thrown away")
 
 
 def _overrides_builtins() -> Any:
