@@ -12,6 +12,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ._threads import get_ident
+
 # Threads that start in these modules only move data or draw progress bars.
 _HOUSEKEEPING = (
     "concurrent.futures.process",
@@ -56,7 +58,7 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 def _other_threads() -> list[int]:
     frames = sys._current_frames()
-    del frames[threading.get_ident()]
+    del frames[get_ident()]
     if not frames:
         return []
     inductor = sys.modules.get("torch._inductor.async_compile")

@@ -8,6 +8,7 @@ import ast
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 from ._recompile import Definition, Edit
@@ -16,20 +17,35 @@ from ._source import Source
 
 def children(node: ast.AST, lines: Sequence[int]) -> list[ast.AST]:
     """The children of `node` that could reach one of these (sorted) lines."""
-    return [child for child in ast.iter_child_nodes(node) if _may_reach(child, lines)]
+    found = []
+    for field in node._fields:
+        value = getattr(node, field, None)
+        for child in value if type(value) is list else (value,):
+            if not isinstance(child, ast.AST) or not child._fields:
+                continue
+            facts = vars(child)
+            # The lines of a template say nothing, and a definition's leave out its decorators.
+            if "lineno" in facts and "made" not in facts and not facts.get("decorator_list"):
+                index = bisect_left(lines, facts["lineno"])
+                if index == len(lines) or lines[index] > facts["end_lineno"]:
+                    continue
+            found.append(child)
+    return found
 
 
-def _may_reach(node: Any, lines: Sequence[int]) -> bool:
-    # A statement with a body may come from a template, and then its own lines say nothing.
-    if not hasattr(node, "end_lineno") or hasattr(node, "body") or hasattr(node, "made"):
-        return True
-    index = bisect_left(lines, node.lineno)
-    return index < len(lines) and lines[index] <= node.end_lineno
+def _statements(node: ast.AST) -> list[Any]:
+    """`node` and the statements within it. ast.walk would visit every expression too."""
+    found = [node]
+    for outer in found:
+        for field in ("body", "handlers", "cases", "orelse", "finalbody"):
+            found += getattr(outer, field, ())
+    return found
 
 
 def swap_child(parent: ast.AST, old: ast.AST, new: Any) -> None:
     """Put `new`, a node or a list of statements, in the place of `old`."""
-    for field, value in ast.iter_fields(parent):
+    for field in parent._fields:
+        value = getattr(parent, field, None)
         if value is old:
             setattr(parent, field, new)
         elif isinstance(value, list) and old in value:
@@ -58,8 +74,8 @@ def _replace(
 ) -> Edit:
     def edit(definition: Definition, source: Source) -> int:
         span = range(definition.lineno, (definition.end_lineno or 0) + 1)
-        search = re.compile(pattern).search
-        lines = [number for number in span if search(source.lines[number - 1])]
+        hits = map(re.compile(pattern).search, source.lines[span.start - 1 : span.stop - 1])
+        lines = list(compress(span, hits))
 
         def visit(parent: ast.AST) -> int:
             changes = 0
@@ -101,7 +117,7 @@ def surround(pattern: str, template: str, *, returns: str = "") -> Edit:
         return isinstance(node, ast.stmt) and re.match(pattern, line.lstrip())
 
     def replacement(statement: ast.stmt) -> list[ast.stmt]:
-        for node in ast.walk(statement) if returns else ():
+        for node in _statements(statement) if returns else ():
             if isinstance(node, ast.Return) and node.value:
                 node.value = fill(returns, node, "HERE", node.value)[0].value
         return fill(template, statement, "BODY", statement)
@@ -115,7 +131,9 @@ def wrap_body(template: str, *, of: str = "") -> Edit:
     def edit(definition: Definition, source: Source) -> int:
         found = [definition]
         if of:
-            found = [n for n in ast.walk(definition) if isinstance(n, Definition) and n.name == of]
+            found = [
+                n for n in _statements(definition) if isinstance(n, Definition) and n.name == of
+            ]
         for node in found:
             start = int(ast.get_docstring(node, clean=False) is not None)
             node.body[start:] = fill(template, node.body[start], "BODY", node.body[start:])

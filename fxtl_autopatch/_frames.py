@@ -7,6 +7,7 @@ would trip `fullgraph=True` and the `fail_on_recompile` stance.
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from ._functions import nested_code, reachable_functions
@@ -40,10 +41,11 @@ def hide_package() -> None:
         skip, how = api.skip_code, []
     else:
         return
-    ours = [n for n in list(sys.modules) if n.startswith("fxtl_autopatch") and n not in _hidden]
-    for name in ours:
-        module = sys.modules[name]
-        if "._scenarios" in name or getattr(module.__spec__, "_initializing", False):
+    # A submodule becomes an attribute of its package once it has been run.
+    packages = [sys.modules[f"fxtl_autopatch{name}"] for name in ("", "._patches")]
+    for module in [*packages, *(v for package in packages for v in list(vars(package).values()))]:
+        name = module.__name__ if type(module) is ModuleType else ""
+        if name in _hidden or not name.startswith("fxtl_autopatch") or "._scenarios" in name:
             continue
         _hidden.add(name)
         for function in reachable_functions(module):

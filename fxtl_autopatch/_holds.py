@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from ._threads import get_ident
+
 # A change is what makes it and what takes it back. Preparing one must itself change nothing.
 Change = tuple[Callable[[], object], Callable[[], object]]
 
@@ -21,10 +23,10 @@ def hold(key: Hashable, holder: object, prepare: Callable[[], Change]) -> None:
     """Make the change unless it is made already. Holding twice is the same as holding once."""
     with lock:
         if key in _held:
-            _held[key][0][holder] = threading.get_ident()
+            _held[key][0][holder] = get_ident()
         else:
             make, take_back = prepare()
-            _held[key] = {holder: threading.get_ident()}, take_back
+            _held[key] = {holder: get_ident()}, take_back
             make()
 
 
@@ -68,7 +70,7 @@ def _release_vanished_threads() -> None:
     try:
         for key, (holders, _) in reversed(list(_held.items())):
             for holder, thread in list(holders.items()):
-                if thread != threading.get_ident():
+                if thread != get_ident():
                     release(key, holder)
     finally:
         lock.release()

@@ -18,7 +18,7 @@ from ._errors import Unfamiliar
 from ._recompile import edit_in_place
 from ._scopes import redirect
 from ._source import Source
-from ._threads import Slot
+from ._threads import Fresh, Slot, local
 
 _DELETED = object()
 
@@ -80,8 +80,15 @@ def _property(namespace: dict[str, Any], name: str, slot: Slot) -> property:
             return NameError(f"name {name!r} is not defined")
         return AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
 
-    def get(module: ModuleType) -> Any:
-        value = read()
+    def get_own(module: ModuleType) -> Any:
+        # A second Python call would double the cost of a read.
+        value = local.values.get(slot, _DELETED)
+        if value is _DELETED and (value := read()) is _DELETED:
+            raise missing()
+        return value
+
+    def get_mostly_shared(module: ModuleType) -> Any:
+        value = local.values.get(slot, slot.shared) if slot.holders else slot.shared
         if value is _DELETED:
             raise missing()
         return value
@@ -91,7 +98,8 @@ def _property(namespace: dict[str, Any], name: str, slot: Slot) -> property:
             raise missing()
         write(_DELETED)
 
-    return property(get, lambda module, value: write(value), delete)
+    getter = get_own if isinstance(slot, Fresh) else get_mostly_shared
+    return property(getter, lambda module, value: write(value), delete)
 
 
 def _own_class(module: ModuleType) -> type:

@@ -53,15 +53,19 @@ def recompiled(
     """The code that `edits` give, and how many changes the last of them made."""
     if not edits:
         return original, 0
-    definition = _parse(original, source)
-    vars(definition)["cells"] = set(original.co_freevars)  # for edits that follow scopes
     qualname = getattr(original, "co_qualname", None) or _guess_qualname(function)
-    # An import hook that instruments code (typeguard's) makes it differ from its source anyway.
-    plain_loader = type(source.module.__loader__) is SourceFileLoader
-    if source.late and plain_loader:
-        _check_same(original, _compile(definition, original, qualname), qualname)
-    changes = [edit(definition, source) for edit in edits][-1]
+    done, definition = source.trees.pop(function, ([], None))
+    if definition is None or done != edits[:-1]:
+        done, definition = [], _parse(original, source)
+        vars(definition)["code"] = original  # for edits that follow scopes
+        # A hook that instruments code (typeguard's) makes it differ from its source anyway.
+        if source.late and type(source.module.__loader__) is SourceFileLoader:
+            _check_same(original, _compile(definition, original, qualname), qualname)
+    changes = [edit(definition, source) for edit in edits[len(done) :]][-1]
+    if not changes and len(edits) == 1:
+        return original, 0
     code = _compile(definition, original, qualname)
+    source.trees[function] = list(edits), definition
     if _signature(code) != _signature(original):
         raise Unfamiliar(f"{qualname}() does not match its source")
     return code, changes

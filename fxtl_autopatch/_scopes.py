@@ -2,10 +2,13 @@
 
 import ast
 from collections.abc import Callable, Iterator
+from inspect import CO_OPTIMIZED
+from types import CodeType
 from typing import Any
 
 from ._edits import children, swap_child
 from ._errors import Unfamiliar
+from ._functions import nested_code
 from ._recompile import Definition, Edit
 from ._source import Source
 
@@ -21,8 +24,7 @@ def redirect(names: set[str], lines: list[int], to: Callable[[ast.Name], ast.exp
         if isinstance(node, ast.Name) and node.id in here:
             swap_child(parent, node, to(node))
             return 1
-        if _bound_name(node) in here and not isinstance(node, ast.Name):
-            raise Unfamiliar(f"line {node.lineno} binds {_bound_name(node)} in an unusual way")
+        _refuse_unusual_binding(node, here)
         if not isinstance(node, _Scope):
             return sum(visit(node, child, here, inherited) for child in children(node, lines))
         outer = sum(visit(*pair, here, inherited) for pair in _outer_parts(node))
@@ -48,10 +50,34 @@ def redirect(names: set[str], lines: list[int], to: Callable[[ast.Name], ast.exp
         nested = inherited if isinstance(scope, ast.ClassDef) else here
         return sum(visit(*pair, here, nested) for pair in _inner_parts(scope))
 
+    def everywhere(parent: ast.AST, node: Any) -> int:
+        if type(node) is ast.Name and node.id in names:
+            swap_child(parent, node, to(node))
+            return 1
+        _refuse_unusual_binding(node, names)
+        return sum([everywhere(node, child) for child in children(node, lines)])
+
     def edit(definition: Definition, source: Source) -> int:
-        return enter(definition, names - getattr(definition, "cells", set()))
+        code: CodeType = vars(definition)["code"]
+        if not _has_namesakes(code, names):
+            return sum(everywhere(definition, node) for node in list(definition.body))
+        return enter(definition, names - set(code.co_freevars))
 
     return edit
+
+
+def _has_namesakes(code: CodeType, names: set[str]) -> bool:
+    """Whether any of `names` may mean something other than the global. It hardly ever does."""
+    return any(
+        not inner.co_flags & CO_OPTIMIZED  # a class body
+        or not names.isdisjoint(inner.co_varnames + inner.co_cellvars + inner.co_freevars)
+        for inner in nested_code(code)
+    )
+
+
+def _refuse_unusual_binding(node: Any, names: set[str]) -> None:
+    if _bound_name(node) in names:
+        raise Unfamiliar(f"line {node.lineno} binds {_bound_name(node)} in an unusual way")
 
 
 def _bound_name(node: Any) -> str:

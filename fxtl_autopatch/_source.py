@@ -1,18 +1,23 @@
 """A module's source text and its functions, loaded when first asked for."""
 
 import gc
-import re
 import sys
 from functools import cached_property
 from importlib.util import decode_source
+from itertools import pairwise
+from operator import itemgetter
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
 
 from ._errors import Unfamiliar
 from ._functions import all_functions, nested_code, reachable_functions
 
+_LINE = itemgetter(2)
+
 
 def last_line(code: CodeType) -> int:
-    return max(line or 0 for inner in nested_code(code) for _, _, line in inner.co_lines())
+    lines = (filter(None, map(_LINE, inner.co_lines())) for inner in nested_code(code))
+    return int(max(map(max, lines)))
 
 
 class Source:
@@ -20,8 +25,13 @@ class Source:
         self.module = module
         # A module that was not imported just now may have been used, and its file edited, since.
         self.late = late
+        self._mentions: dict[str, list[int]] = {}
+        # Each function's tree after its latest edits, for a further edit to go on from.
+        self.trees: dict[FunctionType, tuple[list[Any], Any]] = {}
 
     def release(self) -> None:
+        self._mentions.clear()
+        self.trees.clear()
         for cached in ("text", "lines", "functions"):
             vars(self).pop(cached, None)
 
@@ -53,16 +63,14 @@ class Source:
 
     def mentions(self, word: str) -> list[int]:
         """The numbers of the lines on which `word` stands as a name."""
-        text, numbers, position, number = self.text, [], 0, 1
-        # The pattern starts with the word so that `re` can skip ahead to it.
-        for match in re.finditer(rf"{word}(?!\w)", text):
-            start = match.start()
-            before = text[start - 1 : start]
-            if not before.isalnum() and before != "_":
-                number += text.count("\n", position, start)
-                position = start
-                numbers.append(number)
-        return numbers
+        if word not in self._mentions:
+            numbers = self._mentions[word] = []
+            pieces, number = self.text.split(word), 1
+            for before, after in pairwise(pieces):
+                number += before.count("\n")
+                if not any(c.isalnum() or c == "_" for c in before[-1:] + after[:1]):
+                    numbers.append(number)
+        return self._mentions[word]
 
     def naming(self, names: set[str]) -> list[FunctionType]:
         """Every function that names one of these globals."""
@@ -102,4 +110,8 @@ class Source:
 
 
 def _names_any(code: CodeType, names: set[str]) -> bool:
-    return any(not names.isdisjoint(inner.co_names) for inner in nested_code(code))
+    if not names.isdisjoint(code.co_names):
+        return True
+    return CodeType in map(type, code.co_consts) and any(
+        _names_any(inner, names) for inner in code.co_consts if type(inner) is CodeType
+    )

@@ -7,26 +7,33 @@ from typing import Any
 
 Values = dict[object, Any]
 
-# gevent replaces this class with one that is per greenlet. Torch's C++ state is per thread.
+# gevent replaces these with ones that are per greenlet. Torch's C++ state is per thread.
 _gevent = sys.modules.get("gevent.monkey")
 Local: Any = _gevent.get_original("_thread", "_local") if _gevent else _thread._local
+get_ident: Callable[[], int] = (
+    _gevent.get_original("_thread", "get_ident") if _gevent else _thread.get_ident
+)
 
-local = Local()
 # Each may name the values of a thread on whose behalf the calling thread is working.
 lenders: list[Callable[[], Values | None]] = []
 
 
+class _NoValuesYet:
+    def __get__(self, own: Any, owner: object = None) -> Values:
+        for lender in lenders:
+            if (lent := lender()) is not None:
+                return lent  # not kept: this thread's next task may be for someone else
+        values: Values = {}
+        own.values = values
+        return values
+
+
+# `local.values` always works, and after a thread's first time it runs no Python code.
+local = type("_PerThread", (Local,), {"values": _NoValuesYet()})()
+
+
 def current() -> Values:
-    try:
-        return local.values  # type: ignore[no-any-return]
-    except AttributeError:
-        pass
-    for lender in lenders:
-        if (lent := lender()) is not None:
-            return lent  # not kept: this thread's next task may be for someone else
-    values: Values = {}
-    local.values = values
-    return values
+    return local.values  # type: ignore[no-any-return]
 
 
 def only_thread() -> bool:
@@ -45,10 +52,10 @@ class Slot:
         self.holders: set[int] = set()
 
     def get(self, _owner: object = None) -> Any:
-        return current().get(self, self.shared) if self.holders else self.shared
+        return local.values.get(self, self.shared) if self.holders else self.shared
 
     def set(self, value: Any) -> None:
-        values = current()
+        values = local.values
         if value is self.shared:
             values.pop(self, None)
             self.holders.discard(id(values))
@@ -67,13 +74,13 @@ class Fresh(Slot):
         self.make = make
 
     def get(self, _owner: object = None) -> Any:
-        values = current()
+        values = local.values
         if self not in values:
             values[self] = self.make()
         return values[self]
 
     def set(self, value: Any) -> None:
-        current()[self] = value
+        local.values[self] = value
 
 
 class Switch(Slot):
@@ -86,16 +93,16 @@ class Switch(Slot):
         self._depth = object()
 
     def is_open(self) -> bool:
-        return self in current()
+        return self in local.values
 
     def open(self) -> None:
-        values = current()
+        values = local.values
         values[self._depth] = values.get(self._depth, 0) + 1
         self.holders.add(id(values))
         values.setdefault(self, self.shared)
 
     def close(self) -> None:
-        values = current()
+        values = local.values
         depth = values.pop(self._depth, 0) - 1
         if depth > 0:
             values[self._depth] = depth
@@ -104,7 +111,7 @@ class Switch(Slot):
             self.holders.discard(id(values))
 
     def set(self, value: Any) -> None:
-        values = current()
+        values = local.values
         if self in values:
             values[self] = value
         else:

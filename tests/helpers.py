@@ -44,6 +44,10 @@ def cli(*arguments, interpreter=sys.executable, **options):
     return run(interpreter, "-m", "fxtl_autopatch", *arguments, **options)
 
 
+def uv(*arguments, **options):
+    return run(sys.executable, "-m", "uv", *arguments, UV_NATIVE_TLS=1, **options)
+
+
 def last_json(done):
     return json.loads(done.stdout.splitlines()[-1])
 

@@ -67,7 +67,8 @@ SHAPES = [
     "        yield\n    finally:\n        G = old\n"
     "def F(n):\n    with F_set(n):\n        return G",
     "class F_Base:\n    def m(self):\n        return G\n"
-    "class F_Child(F_Base):\n    __p = 3\n    def m(self):\n        return super().m() + self.__p + G\n"
+    "class F_Child(F_Base):\n    __p = 3\n"
+    "    def m(self):\n        return super().m() + self.__p + G\n"
     "    @property\n    def p(self):\n        return G\n"
     "    @staticmethod\n    def s():\n        return G\n"
     "def F(n):\n    return F_Child().m(), F_Child().p, F_Child.s()",

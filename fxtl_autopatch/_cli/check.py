@@ -1,5 +1,6 @@
 """`check`: one real race for each patch, on stock PyTorch and as this environment has it."""
 
+import importlib.util
 import json
 import sys
 import tempfile
@@ -42,6 +43,9 @@ def _races() -> Iterator[tuple[str, Row, Row]]:
 
 
 def main(*, as_json: bool) -> int:
+    if importlib.util.find_spec("torch") is None:
+        print("fxtl-autopatch check: torch is not installed: pip install torch", file=sys.stderr)
+        return 1
     print(f"Running {len(PATCHES)} races, twice each; importing torch...", file=sys.stderr)
     rows = []
     for patch, stock, patched in _races():

@@ -143,13 +143,12 @@ PATCHES = {
         optional=(_STREAMS,),
     ),
     "export_state": Patch(
-        "overlapping exports and loads crashing",
+        "overlapping exports, saves and loads crashing",
         {
             "torch.export._trace": "trace",
             "torch._ops": "pre_dispatch",
-            "torch._export.serde.serialize": "loads",
+            "torch._export.serde.serialize": "files",
             "torch._export.utils": "passes",
-            "torch.export.unflatten": "passes",
             _CONVERT: "capture",
         },
     ),

@@ -20,16 +20,18 @@ from .._recompile import recompiled
 from .._target import Target
 from .._threads import Local, Values, current, local
 
-# Dynamo folds the first test to a constant, and so never sees, or guards on, the rest.
+# Dynamo folds the first test to a constant, and so never sees, or guards on, the rest. The second
+# lets most calls from other threads by without calling any Python.
 _PROLOGUE = """
-if not torch.compiler.is_dynamo_compiling():
-    if (_fxtl_step := _fxtl_{router}({key})) is not None:
+if not torch.compiler.is_dynamo_compiling() and (_fxtl_{route} in _fxtl_local.values{doubt}):
+    if (_fxtl_step := _fxtl_{route}.{route}({key})) is not None:
         try:
             return _fxtl_step.begin()(self, {arguments})
         finally:
             _fxtl_step.end()
 BODY
 """
+_MAY_HOLD_A_PROXY = " or kwargs or len(args) != 1 or type(args[0]) is not _fxtl_Tensor"
 
 _routers: dict[FunctionType, "Router"] = {}
 _traces: dict[int, Values] = {}  # id(tracer) -> the values of the thread that runs it
@@ -57,18 +59,15 @@ class Router:
 
         return partial(swap, self.routed, dispatch), partial(swap, self.plain, installed)
 
-    def route_getattr(self, module: object, name: str) -> "Step | None":
-        patch = current().get(self)
-        return patch and Step(patch, (id(module), name), None)
+    def route_getattr(self, module: object, name: str) -> "Step":
+        return Step(local.values[self], (id(module), name), None)
 
     def route_call(
         self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> "Step | None":
-        patch = current().get(self)
+        patch = local.values.get(self)
         if patch is not None:
             return Step(patch, id(module), None)
-        if not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor:
-            return None
         # A helper thread that is handed a Proxy is working for that Proxy's trace.
         owner = owner_of((args, kwargs))
         patch = owner and owner.get(self)
@@ -128,7 +127,10 @@ class MethodPatch:
         patch = values.get(self.router)
         while patch is not None and not patch.active:
             patch = patch.outer
-        values[self.router] = patch
+        if patch is None:
+            values.pop(self.router, None)
+        else:
+            values[self.router] = patch
         _traces.pop(self.tracer, None)
         _holds.release(self.router, self)
 
@@ -160,9 +162,9 @@ def routers_for(target: Target) -> dict[str, Router]:
     """Build the routed code now, so that a torch that does not fit is found out at import."""
     home = target.other(sys.modules[target.get("torch.nn.Module").__module__])
     routers = {}
-    for name, router, key, arguments in (
-        ("__call__", "route_call", "self, args, kwargs", "*args, **kwargs"),
-        ("__getattr__", "route_getattr", "self, name", "name"),
+    for name, route, key, arguments, doubt in (
+        ("__call__", "route_call", "self, args, kwargs", "*args, **kwargs", _MAY_HOLD_A_PROXY),
+        ("__getattr__", "route_getattr", "self, name", "name", ""),
     ):
         function = target.get(f"_orig_module_{name.strip('_')}")
         code = function.__code__
@@ -171,9 +173,9 @@ def routers_for(target: Target) -> dict[str, Router]:
         if not ", ".join(code.co_varnames).startswith(key):
             raise Unfamiliar(f"nn.Module.{name} takes other arguments than it did")
         if function not in _routers:
-            prologue = wrap_body(_PROLOGUE.format(router=router, key=key, arguments=arguments))
-            routed = recompiled(function, home.source, [prologue], code)[0]
+            prologue = _PROLOGUE.format(route=route, key=key, arguments=arguments, doubt=doubt)
+            routed = recompiled(function, home.source, [wrap_body(prologue)], code)[0]
             _routers[function] = Router(name, function, _copy(function, routed))
         routers[name] = _routers[function]
-        home.provide(**{router: getattr(routers[name], router)})
+        home.provide(local=local, Tensor=torch.Tensor, **{route: routers[name]})
     return routers

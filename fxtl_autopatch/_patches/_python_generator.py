@@ -8,13 +8,12 @@ it, both looked up by name. The callback does the restore itself, if it may, and
 import random
 import sys
 from functools import partial
-from threading import get_ident
 from types import FrameType
 from typing import Any
 
 from .. import _holds
 from .._activity import Activity
-from .._threads import only_thread
+from .._threads import get_ident, only_thread
 
 # For each thread that is owed a call: where its callers stood. C++ calls from that same spot.
 _owed: dict[int, list[tuple[int, int]]] = {}

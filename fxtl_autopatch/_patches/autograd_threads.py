@@ -7,13 +7,12 @@ the values of whichever thread called backward.
 """
 
 import sys
-from threading import get_ident
 
 import torch
 
 from .._edits import wrap_body
 from .._target import Target
-from .._threads import Values, current, lenders
+from .._threads import Values, current, get_ident, lenders
 
 _KEY = "fxtl_autopatch"
 

@@ -6,11 +6,11 @@ Now all of torch's modules share the import lock of `torch`. A module that is al
 takes no lock, as before.
 """
 
+import _thread
 import functools
 import os
 import sys
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from .._target import Target
@@ -36,7 +36,7 @@ def apply(target: Target) -> None:
 
     def free_in_child() -> None:
         lock = locks.get("torch", lambda: None)()
-        if lock is not None and lock.owner != get_ident():
+        if lock is not None and lock.owner != _thread.get_ident():
             del locks["torch"]
 
     if hasattr(os, "register_at_fork"):

@@ -66,7 +66,7 @@ def apply(target: Target) -> None:
 
 
 def guards(target: Target) -> None:
-    """Guard on the identity of nn.Module's two methods, since their code changes with each trace."""
+    """Guard nn.Module's two methods by identity, since their code changes with each trace."""
     target.only_with("CLOSURE_MATCH")
     edit = substitute(
         r"type\(val\) (is|==) types\.FunctionType",

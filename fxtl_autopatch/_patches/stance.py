@@ -9,21 +9,32 @@ import dis
 import functools
 import sys
 from collections.abc import Callable
-from threading import get_ident
 from types import FrameType
 from typing import Any
 
+from .._edits import substitute
 from .._target import Target
-from .._threads import Switch
+from .._threads import Switch, get_ident
 
 # How a `with` statement begins, in one Python version or another.
 _WITH = {dis.opmap[name] for name in ("SETUP_WITH", "BEFORE_WITH") if name in dis.opmap}
 _COPY, _LOAD_SPECIAL = dis.opmap.get("COPY"), dis.opmap.get("LOAD_SPECIAL")
 
+_USUALLY_NONE = (
+    "None if self.callback is None and _fxtl__stance.shared is _fxtl_default_stance"
+    " and not _fxtl__stance.holders else HERE"
+)
+
 
 def apply(target: Target) -> None:
     target.only_with("DynamoStance")
+    default = target.get("_stance")
     target.isolate({"_stance": Switch()}, hot=["_stance"])
+    # Every warm call passes through several `disable` wrappers, each of which asks the stance
+    # what to make of no callback. Knowing the usual answer pays for the tests above.
+    if default == type(default)() and target.get("_callback_from_stance")(None) is None:
+        edit = substitute(r"_callback_from_stance\(self\.callback\)", _USUALLY_NONE)
+        target.edit("DisableContext.__call__", edit, default_stance=default)
 
 
 def scopes(target: Target) -> None:

@@ -72,6 +72,25 @@ def overlapping_loads() -> None:
     expect(all(same(p.module()(X), net(X)) for p in programs), "a loaded program is wrong")
 
 
+@scenario("export_state")
+def overlapping_saves() -> None:
+    net, gate, stock = Net(), Gate(), torch.save
+    program = torch.export.export(net, (X,), strict=False)
+
+    def paused(*args: Any, **kwargs: Any) -> Any:
+        gate.stop()
+        return stock(*args, **kwargs)
+
+    def save() -> bytes:
+        torch.export.save(program, saved := io.BytesIO())
+        return saved.getvalue()
+
+    with mock.patch.object(torch, "save", paused):
+        files = during(gate, save, save)
+    programs = [torch.export.load(io.BytesIO(file)) for file in files]
+    expect(all(same(p.module()(X), net(X)) for p in programs), "a saved program is wrong")
+
+
 class _Plain(nn.Module):  # type: ignore[misc]
     def forward(self, x: Any) -> Any:
         return x.sin()
