@@ -21,8 +21,9 @@ def override(namespace: dict[str, Any], name: str, function: Callable[..., Any])
     if AVAILABLE and not only_thread() and not _holds.is_held(key):
         for split in _SPLIT:
             if split.namespace is namespace and name in split.keys:
-                unbind = split.bind(name, function)
+                bind, unbind = split.binding(name, function)
                 try:
+                    bind()
                     yield
                 finally:
                     unbind()

@@ -50,18 +50,23 @@ class SplitNamespace:
         for key in self.keys.values():
             key.shared, key.private = key, {}
 
-    def bind(
+    def binding(
         self, name: str, value: object, guest: Callable[[], bool] | None = None
-    ) -> Callable[[], None]:
-        """Give the calling thread its own value for `name`. Returns what ends that."""
+    ) -> _holds.Change:
+        """What gives the calling thread its own value for `name`, and what ends that.
+
+        The caller has both before anything changes, so an interrupt cannot come between them.
+        """
         shared, owner, holder = self.keys[name], id(current()), object()
-        with _holds.lock:
-            _holds.hold(self, holder, lambda: (self._split, self._join))
-            outer = shared.private.get(owner)
-            key = _Key(name)
-            key.shared, key.guest = shared, guest
-            self.namespace[key] = value
-            shared.private[owner] = key
+        outer = shared.private.get(owner)
+        key = _Key(name)
+        key.shared, key.guest = shared, guest
+
+        def bind() -> None:
+            with _holds.lock:
+                _holds.hold(self, holder, lambda: (self._split, self._join))
+                self.namespace[key] = value
+                shared.private[owner] = key
 
         def unbind() -> None:
             with _holds.lock:
@@ -73,7 +78,7 @@ class SplitNamespace:
                 self.namespace.pop(key, None)
                 _holds.release(self, holder)
 
-        return unbind
+        return bind, unbind
 
     def _split(self) -> None:
         self._refill({self.keys.get(k, k): v for k, v in self.namespace.copy().items()})

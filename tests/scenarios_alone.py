@@ -115,7 +115,10 @@ def nested_and_recursive_traces():
             return self(self.net(x), depth - 1) if depth else x * math.sqrt(x.size(0))
 
     inner = []
-    graph = torch.fx.symbolic_trace(nn.Sequential(Recursive())).graph
+    try:
+        graph = torch.fx.symbolic_trace(nn.Sequential(Recursive())).graph
+    except KeyError as error:  # the oldest versions cannot trace a module that calls itself
+        return inner, repr(error)
     return inner, [(str(n.target), list(n.meta.get("nn_module_stack", ()))) for n in graph.nodes]
 
 

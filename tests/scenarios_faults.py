@@ -1,7 +1,6 @@
 """Exceptions, interrupts and forks in mid-trace."""
 
 import os
-import random
 import signal
 import sys
 import threading
@@ -81,7 +80,7 @@ for holder in HOLDERS:
 
 @scenario("(fault)")
 def interrupt_at_any_call_while_patches_go_in():
-    """Raises at a seeded choice of the calls that this package makes before the traced code."""
+    """Raises at each of the calls that this package makes before the traced code."""
     with_company()
     net, calls = Net(), []
 
@@ -104,7 +103,7 @@ def interrupt_at_any_call_while_patches_go_in():
 
     trace_until(-1)
     total, before = len(calls), work.process_state()
-    for limit in [*range(1, 60), *random.Random(0).sample(range(60, total), 60)]:
+    for limit in range(1, total + 1):
         trace_until(limit)
         expect(work.process_state() == before, f"an interrupt at call {limit} left a change")
         expect(not _holds._held, f"an interrupt at call {limit} left a hold")

@@ -119,6 +119,10 @@ PATCHES = {
         "error_on_graph_break() applying to every thread",
         {_UTILS: "apply"},
     ),
+    "checkpoint_switches": Patch(
+        "set_checkpoint_early_stop() applying to every thread",
+        {"torch.utils.checkpoint": "apply"},
+    ),
     "dispatch_modes": Patch(
         "one thread's dispatch mode turning compiles off",
         {"torch.utils._python_dispatch": "apply"},

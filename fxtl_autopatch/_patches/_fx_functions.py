@@ -58,12 +58,14 @@ class FunctionPatch:
             new_fn = wrappers.wrap_function(self.orig_fn)  # it was made around another's wrapper
         self.new_fn = new_fn
         self._key = (id(owner), name)
-        self._unbind: Callable[[], None] | None = None
+        self._unbind: Callable[[], object] | None = None
 
     def patch(self) -> None:
         if self.frame_dict is MATH.namespace and self._can_split():
-            guest = partial(_holds_a_proxy, current())
-            self._unbind = self._unbind or MATH.bind(self.fn_name, self.new_fn, guest)
+            if self._unbind is None:
+                guest = partial(_holds_a_proxy, current())
+                bind, self._unbind = MATH.binding(self.fn_name, self.new_fn, guest)
+                bind()
         else:
             _holds.hold(self._key, self, self._prepare)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import config
+from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from . import work
@@ -114,8 +115,43 @@ def graph_break_during_error_on_graph_break() -> None:
     during(gate, inside(lambda: switch(True))(gate), lambda: compiled(X))
 
 
+def _recomputes_in_full() -> bool:
+    ends = []
+
+    def block(t: Any) -> Any:
+        t = t.sin()
+        ends.append(None)
+        return t
+
+    checkpoint.checkpoint(block, X.clone().requires_grad_(), use_reentrant=False).sum().backward()
+    return len(ends) == 2
+
+
+@scenario("checkpoint_switches")
+def early_stop_switch_stays_in_its_thread() -> None:
+    gate = Gate()
+
+    def hold() -> bool:
+        with checkpoint.set_checkpoint_early_stop(False):
+            gate.stop()
+            return _recomputes_in_full()
+
+    own, other = during(gate, hold, _recomputes_in_full)
+    expect(own, "the switch did not hold in its own thread")
+    expect(not other, "another thread's switch changed a recomputation")
+
+
+@scenario("checkpoint_switches")
+def overlapping_checkpoint_debugging() -> None:
+    debugging = inside(lambda: checkpoint.set_checkpoint_debug_enabled(True))
+    crossed(debugging, debugging)
+    expect(checkpoint._checkpoint_debug_enabled is None, "debugging stayed on")
+
+
 @scenario("dispatch_modes")
 def overlapping_dispatch_modes() -> None:
+    # On the oldest versions any compile leaves this set, even in a single thread.
+    torch.utils._python_dispatch._is_in_torch_dispatch_mode = False
     counter = inside(lambda: FlopCounterMode(display=False))
     crossed(counter, counter)
     stuck = torch.utils._python_dispatch.is_in_torch_dispatch_mode()
