@@ -119,6 +119,10 @@ PATCHES = {
         "error_on_graph_break() applying to every thread",
         {_UTILS: "apply"},
     ),
+    "cudagraph_override": Patch(
+        "override_cudagraphs() applying to every thread",
+        {_UTILS: "apply"},
+    ),
     "checkpoint_switches": Patch(
         "set_checkpoint_early_stop() applying to every thread",
         {"torch.utils.checkpoint": "apply"},

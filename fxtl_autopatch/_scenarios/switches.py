@@ -115,6 +115,15 @@ def graph_break_during_error_on_graph_break() -> None:
     during(gate, inside(lambda: switch(True))(gate), lambda: compiled(X))
 
 
+@scenario("cudagraph_override")
+def first_call_during_cudagraph_override() -> None:
+    need(torch._dynamo.utils, "_get_cudagraph_override")
+    gate, counting = Gate(), Counting()
+    overriding = inside(lambda: torch._dynamo.override_cudagraphs(fwd=False))(gate)
+    during(gate, overriding, lambda: torch.compile(lambda t: t + 1, backend=counting)(X))
+    expect(not counting.graphs[0].meta.get("cudagraph_annotation"), "the override was built in")
+
+
 def _recomputes_in_full() -> bool:
     ends = []
 
