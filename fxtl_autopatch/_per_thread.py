@@ -98,8 +98,13 @@ def _property(namespace: dict[str, Any], name: str, slot: Slot) -> property:
             raise missing()
         write(_DELETED)
 
-    getter = get_own if isinstance(slot, Fresh) else get_mostly_shared
-    return property(getter, lambda module, value: write(value), delete)
+    def set_mostly_shared(module: ModuleType, value: Any) -> None:
+        if slot.holders or value is not slot.shared:
+            write(value)
+
+    if isinstance(slot, Fresh):
+        return property(get_own, lambda module, value: write(value), delete)
+    return property(get_mostly_shared, set_mostly_shared, delete)
 
 
 def _own_class(module: ModuleType) -> type:

@@ -234,7 +234,9 @@ def main():
 
     jobs = [job for job in JOBS if job.__name__ not in args.without]
     before, done, failures = state(), [], []
-    for count in (8, 4, 16):
+    # Switching threads every few bytecodes finds the races whose window is a line or two.
+    for count, interval in ((8, 5e-3), (4, 1e-5), (16, 2e-4)):
+        sys.setswitchinterval(interval)
         until = time.monotonic() + args.seconds / 3
         run_threads(count, until, jobs, f"{args.seed}/{count}", done, failures)
         failures += [f"left changed: {key}" for key, now in state().items() if now != before[key]]

@@ -17,6 +17,7 @@ class Patch:
 
 
 _TRACE = "torch.fx._symbolic_trace"
+_LAZY = "torch.fx._lazy_graph_module"
 _PROXY_TENSOR = "torch.fx.experimental.proxy_tensor"
 _CONVERT = "torch._dynamo.convert_frame"
 _EVAL_FRAME = "torch._dynamo.eval_frame"
@@ -73,6 +74,10 @@ PATCHES = {
         "a first backward compiling twice, or beside a compile",
         {_RUNTIME: "apply"},
     ),
+    "code_generation": Patch(
+        "threads' first runs of one graph garbling its code",
+        {"torch.fx.graph": "names", _LAZY: "first_run"},
+    ),
     "duplicate_compiles": Patch(
         "repeated compiles using up the recompile limit",
         {_CONVERT: "apply"},
@@ -99,7 +104,7 @@ PATCHES = {
     ),
     "graph_modules": Patch(
         "GraphModules built during a compile staying eager",
-        {"torch.fx._lazy_graph_module": "laziness", _CONVERT: "skipping"},
+        {_LAZY: "laziness", _CONVERT: "skipping"},
     ),
     "config_patch": Patch(
         "config.patch() and dynamic= leaking or sticking",

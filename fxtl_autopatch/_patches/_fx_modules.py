@@ -23,7 +23,7 @@ from .._threads import Local, Values, current, local
 # Dynamo folds the first test to a constant, and so never sees, or guards on, the rest. The second
 # lets most calls from other threads by without calling any Python.
 _PROLOGUE = """
-if not torch.compiler.is_dynamo_compiling() and (_fxtl_{route} in _fxtl_local.values{doubt}):
+if not _fxtl_in_dynamo() and (_fxtl_{route} in _fxtl_local.values{doubt}):
     if (_fxtl_step := _fxtl_{route}.{route}({key})) is not None:
         try:
             return _fxtl_step.begin()(self, {arguments})
@@ -46,6 +46,8 @@ class Router:
     def prepare(self) -> _holds.Change:
         cls = torch.nn.Module
         installed = vars(cls)[self.name]
+        # Not there yet when FX is imported.
+        self.function.__globals__.setdefault("_fxtl_in_dynamo", torch.compiler.is_dynamo_compiling)
 
         def swap(code_of: FunctionType, method: object) -> None:
             self.function.__code__ = code_of.__code__
@@ -177,5 +179,6 @@ def routers_for(target: Target) -> dict[str, Router]:
             routed = recompiled(function, home.source, [wrap_body(prologue)], code)[0]
             _routers[function] = Router(name, function, _copy(function, routed))
         routers[name] = _routers[function]
-        home.provide(local=local, Tensor=torch.Tensor, **{route: routers[name]})
+        home.provide(**{route: routers[name]})
+    home.provide(local=local, Tensor=torch.Tensor)
     return routers

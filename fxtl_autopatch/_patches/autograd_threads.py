@@ -12,7 +12,7 @@ import torch
 
 from .._edits import wrap_body
 from .._target import Target
-from .._threads import Values, current, get_ident, lenders
+from .._threads import Values, current, get_ident, lenders, local
 
 _KEY = "fxtl_autopatch"
 
@@ -33,10 +33,12 @@ class Loan:
     __slots__ = ("compiling", "outer", "values")
 
     def __init__(self) -> None:
-        self.values = current()
+        self.values: Values = local.values
         self.outer = _loan() if _open else None
         lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
-        self.compiling: bool = (lock is not None and lock._is_owned()) or caller_is_compiling()
+        self.compiling: bool = lock is not None and lock._is_owned()
+        if self.outer is not None:
+            self.compiling |= caller_is_compiling()
         _open.add(self)
         if self.carried:
             torch._C._stash_obj_in_tls(_KEY, self)

@@ -24,17 +24,22 @@ _USUALLY_NONE = (
     "None if self.callback is None and _fxtl__stance.shared is _fxtl_default_stance"
     " and not _fxtl__stance.holders else HERE"
 )
+_USUALLY_SHARED = "HERE if _fxtl__stance.holders else _fxtl__stance.shared.skip_guard_eval_unsafe"
 
 
 def apply(target: Target) -> None:
     target.only_with("DynamoStance")
     default = target.get("_stance")
+    reader = getattr(vars(target.module).get("_is_skip_guard_eval_unsafe_stance"), "__code__", None)
     target.isolate({"_stance": Switch()}, hot=["_stance"])
     # Every warm call passes through several `disable` wrappers, each of which asks the stance
     # what to make of no callback. Knowing the usual answer pays for the tests above.
     if default == type(default)() and target.get("_callback_from_stance")(None) is None:
         edit = substitute(r"_callback_from_stance\(self\.callback\)", _USUALLY_NONE)
         target.edit("DisableContext.__call__", edit, default_stance=default)
+    if reader is not None and reader.co_names == ("_stance", "skip_guard_eval_unsafe"):
+        edit = substitute(r"_is_skip_guard_eval_unsafe_stance\(\)", _USUALLY_SHARED)
+        target.edit("_TorchDynamoContext.__call__", edit)
 
 
 def scopes(target: Target) -> None:

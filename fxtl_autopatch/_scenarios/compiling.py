@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
 from . import work
@@ -146,6 +147,42 @@ def compile_fx_calls_take_turns() -> None:
 
 class _Enough(BaseException):
     """Ends a lowering before it needs a C++ compiler."""
+
+
+@scenario("code_generation")
+def first_runs_of_one_graph_overlap() -> None:
+    gates: list[Gate] = []
+
+    class Pausing(float):
+        def __repr__(self) -> str:
+            for gate in gates[-1:]:
+                gate.stop()
+            return "1.0"
+
+    graph = torch.fx.Graph()
+    added = graph.call_function(torch.add, (x := graph.placeholder("x"), Pausing(1)))
+    tripled = graph.call_function(torch.mul, (x, 3))
+    tripled.name = added.name  # as happens by chance when two threads fill one table of names
+    graph.output(graph.call_function(torch.sub, (added, tripled)))
+    module = _LazyGraphModule({}, graph)
+
+    def first_run(gate: Gate) -> Work:
+        def run() -> Any:
+            gates.append(gate)
+            return module(X)
+
+        return run
+
+    results = [*crossed(first_run, first_run), module(X)]
+    expect(all(same(result, 1 - 2 * X) for result in results), "the graph's code is wrong")
+
+
+@scenario("code_generation")
+def subgraph_is_marked_during_its_first_run() -> None:
+    gate, module = Gate(), _LazyGraphModule({}, torch.fx.symbolic_trace(lambda t: t + 1).graph)
+    generate = module.real_recompile
+    module.real_recompile = lambda: (generate(), gate.stop())  # type: ignore[func-returns-value]
+    expect(same(during(gate, lambda: module(X), module.recompile)[0], X + 1), "a wrong result")
 
 
 @scenario("stream_registry")

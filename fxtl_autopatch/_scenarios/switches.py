@@ -125,7 +125,7 @@ def first_call_during_cudagraph_override() -> None:
 
 
 def _recomputes_in_full() -> bool:
-    ends = []
+    ends: list[None] = []
 
     def block(t: Any) -> Any:
         t = t.sin()
