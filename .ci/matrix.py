@@ -1,0 +1,68 @@
+"""Runs the tests on several versions of torch, each in an environment of its own.
+
+    python3 .ci/matrix.py                  every version, and rewrite docs/versions.md
+    python3 .ci/matrix.py 2.8 2.13         just these
+    python3 .ci/matrix.py 2.13 -- -k hook  with arguments for pytest
+
+Environments are kept in ~/.cache/fxtl-autopatch, or in $FXTL_ENVIRONMENTS.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import version_table
+from environments import BUILDS, ROOT, prepare
+
+_preparing = threading.Lock()  # installers share their caches
+
+
+def test(version: str, arguments: list[str], folder: Path, *, live: bool) -> bool:
+    with _preparing:
+        python = prepare(version)
+    # Not `python -m pytest`, which would import the checkout instead of the installed wheel.
+    commands = [[python.with_name("pytest"), "-q", f"--basetemp={folder / version}", *arguments]]
+    if not arguments:
+        commands.append([python, ROOT / ".ci" / "audit_globals.py"])
+    env = {**os.environ, "MATRIX_RESULTS": str(folder / f"{version}.json")}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    pipe = {} if live else {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    runs = [subprocess.run(c, cwd=ROOT, env=env, text=True, check=False, **pipe) for c in commands]  # type: ignore[call-overload]
+    passed = not any(run.returncode for run in runs)
+    output = "".join(run.stdout or "" for run in runs)
+    print(f"{output}=== torch {version}: {'passed' if passed else 'FAILED'}", flush=True)
+    return passed
+
+
+def main(argv: list[str]) -> int:
+    split = argv.index("--") if "--" in argv else len(argv)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("versions", nargs="*", metavar="VERSION", help=", ".join(BUILDS))
+    parser.add_argument("--jobs", type=int, default=2, help="versions to test at once")
+    options, arguments = parser.parse_args(argv[:split]), argv[split + 1 :]
+    if unknown := [version for version in options.versions if version not in BUILDS]:
+        parser.error(f"no environment for torch {', '.join(unknown)}; add it to environments.py")
+    versions = options.versions or list(BUILDS)
+    live = min(len(versions), options.jobs) == 1
+    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(options.jobs) as pool:
+        folder = Path(temporary)
+        passed = list(pool.map(lambda v: test(v, arguments, folder, live=live), versions))
+        files = [folder / f"{version}.json" for version in BUILDS]
+        if all(map(Path.exists, files)):
+            table = version_table.render([json.loads(file.read_text()) for file in files])
+            (ROOT / "docs" / "versions.md").write_text(table, encoding="utf-8")
+    if failed := [version for version, ok in zip(versions, passed, strict=True) if not ok]:
+        print(f"failed on torch {', '.join(failed)}")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,36 @@
+"""Turns the results of the races on each torch into docs/versions.md."""
+
+from typing import Any
+
+_HEAD = """\
+# Patches by torch version
+
+`python3 .ci/matrix.py` writes this page. For each patch it runs the race that
+`fxtl-autopatch check` runs, on stock PyTorch and patched, on Linux with a CPU.
+
+| Mark | Meaning |
+|---|---|
+| fixed | Stock PyTorch fails the race. The patch applies and the race is clean. |
+| on | The patch applies. It mends a fault that the others would bring in, so stock passes. |
+| - | Not needed: PyTorch has fixed this itself, or lacks the feature. |
+
+"""
+
+
+def _cell(state: str, stock: str, patched: str) -> str:
+    if patched == "fault" or state not in ("applied", "not_needed"):
+        return "**FAILS**"
+    if state == "not_needed":
+        return "-"
+    return "fixed" if stock == "fault" else "on"
+
+
+def render(columns: list[dict[str, Any]]) -> str:
+    rows = [
+        ["torch", *(column["torch"].partition("+")[0] for column in columns)],
+        ["---"] * (len(columns) + 1),
+        ["*Python*", *(column["python"].rpartition(".")[0] for column in columns)],
+    ]
+    for patch in columns[0]["patches"]:
+        rows.append([f"`{patch}`", *(_cell(*column["patches"][patch]) for column in columns)])
+    return _HEAD + "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -1,0 +1,192 @@
+"""Measures what the package costs, and compares it with the other ways to cope with threads.
+
+    python benchmarks/run.py [start-up] [overhead] [threads] [--runs N]
+
+Run it with the Python of an environment that has the package's `test` extra, on a machine that
+has Valgrind and nothing else to do. It prints Markdown tables, and `threads` redraws the chart.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import chart
+import start_up
+from instructions import counted
+
+HERE = Path(__file__).resolve().parent
+STOCK, PATCHED = {"FXTL_DISABLE": "1"}, {"FXTL_DISABLE": ""}
+OURS, LOCK = "fxtl_autopatch", "every-step lock"
+RIVALS = ["stock torch", "first-step lock", "error_on_nested_fx_trace=False", "wrapper module"]
+
+# The key in overhead.py's output -> what it measures, and the ratio that it should stay under.
+OVERHEAD = {
+    "import torch": ("`import torch`", 1.01),
+    "first compile": ("the first compile, with its imports", 1.01),
+    "warm call": ("a warm compiled call of `t + 1`", 1.01),
+    "warm step": ("a warm compiled forward and backward, `dynamic=False`", 1.01),
+    "module call": ("an eager `nn.Linear` call", 1.01),
+    "parameter": ("a parameter look-up", 1.01),
+    "bystander": ("an eager `nn.Linear` call while another thread traces", 1.10),
+    **{
+        f"{trace} {layers}": (f"`{trace}`, {layers:,} layers", 1.03)
+        for trace in ("symbolic_trace", "make_fx")
+        for layers in (100, 1000)
+    },
+}
+
+Row = Iterable[object]
+
+
+def table(*rows: Row) -> None:
+    head, *body = [list(map(str, row)) for row in rows]
+    lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body)]
+    print(*lines, "", sep="\n", flush=True)
+
+
+def verdict(target: str, met: bool) -> str:
+    return target if met else f"{target}: **missed**"
+
+
+def at_most(ratio: float, limit: float) -> tuple[str, str]:
+    return f"{ratio:.3f}", verdict(f"≤ {limit}", ratio <= limit)
+
+
+def script(name: str, *arguments: object, **variables: str) -> Any:
+    command = [sys.executable, str(HERE / name), *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode > 0:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])  # a signal
+
+
+def start_up_cost(runs: int) -> None:
+    ratios = start_up.ratios()
+    ours = ratios.pop(OURS)
+    measures = [("`python -c pass`", 1.05)]
+    for kind in ("standard-library", "two-line"):
+        measures.append((f"importing {start_up.MODULES} {kind} modules", 1.005))
+    table(
+        ["Against no hook", OURS, "Target", *(f"idle {name}" for name in ratios)],
+        *(
+            [name, *at_most(ours[i], limit), *(f"{other[i]:.3f}" for other in ratios.values())]
+            for i, (name, limit) in enumerate(measures)
+        ),
+    )
+
+
+def overhead(runs: int) -> None:
+    def column(variables: dict[str, str]) -> tuple[dict[str, float], dict[str, float]]:
+        peaks = [script("overhead.py", "memory", **variables) for _ in range(3)]
+        output = counted([sys.executable, str(HERE / "overhead.py"), "instructions"], **variables)
+        return json.loads(output[1]), {key: median(p[key] for p in peaks) for key in peaks[0]}
+
+    with ThreadPoolExecutor(2) as pool:
+        (stock, stock_peak), (patched, patched_peak) = pool.map(column, (STOCK, PATCHED))
+    more = {key: (patched_peak[key] - stock_peak[key]) / 1024 for key in stock_peak}
+    table(
+        ["Against stock", "Stock, instructions", "Ratio", "Target"],
+        *(
+            [name, f"{stock[key]:,.0f}", *at_most(patched[key] / stock[key], limit)]
+            for key, (name, limit) in OVERHEAD.items()
+        ),
+    )
+    table(
+        ["Peak memory after", "More than stock", "Target"],
+        *([OVERHEAD[k][0], f"{mb:.1f} MB", verdict("≤ 2 MB", mb <= 2)] for k, mb in more.items()),
+    )
+
+
+def _train(runs: int) -> dict[str, list[dict[str, Any]]]:
+    killed = {"crashed": True, "wrong": 0, "eager": 0, "rate": None}
+    results: dict[str, list[dict[str, Any]]] = {name: [] for name in (*RIVALS, LOCK, OURS)}
+    with tempfile.TemporaryDirectory() as folder:
+        reference = Path(folder, "reference.pt")
+        script("strategies.py", "reference", reference, **STOCK)
+        for _ in range(runs):  # in rotation, so that a drift in the machine's speed falls on all
+            for name, found in results.items():
+                variables = PATCHED if name == OURS else STOCK
+                found.append(script("strategies.py", name, reference, **variables) or killed)
+    return results
+
+
+def _summaries(runs: int) -> Iterator[chart.Bar]:
+    results = _train(runs)
+    rates = {name: [r["rate"] for r in found if r["rate"]] for name, found in results.items()}
+    for name, found in results.items():
+        yield chart.Bar(
+            name,
+            runs,
+            clean=sum(not (r["crashed"] or r["wrong"] or r["eager"]) for r in found),
+            crashed=sum(r["crashed"] for r in found),
+            wrong=sum(r["wrong"] for r in found),
+            eager=sum(r["eager"] for r in found),
+            speed=median(rates[name]) / median(rates[LOCK]) if rates[name] else None,
+        )
+
+
+def threads(runs: int) -> None:
+    bars = list(_summaries(runs))
+    table(
+        ["Strategy", "Clean runs", "Crashed runs", "Wrong steps", "Eager calls", "Steps a second"],
+        *(
+            [b.name, f"{b.clean} of {runs}", b.crashed, b.wrong, b.eager, b.speed_text]
+            for b in bars
+        ),
+    )
+    title = f"Training in four threads: torch {version('torch')}, {os.cpu_count()} cores"
+    (HERE.parent / "docs" / "strategies.svg").write_text(chart.svg(title, bars), encoding="utf-8")
+
+    speed = bars[-1].speed or 0
+    locked = script("contention.py", "latency", "lock", **STOCK)
+    free = script("contention.py", "latency", **PATCHED)
+    alone, stock, ours = (
+        script("contention.py", "cold", count, **variables)
+        for count, variables in ((1, STOCK), (8, STOCK), (8, PATCHED))
+    )
+    table(
+        ["Measure", "Result", "Target"],
+        ["steps a second, against the lock", f"{speed:.2f}", verdict("≥ 1.6", speed >= 1.6)],
+        [
+            "the slowest warm call while another thread recompiles, against the lock",
+            f"{locked / free:.1f} times shorter ({free * 1e3:.0f} ms, {locked * 1e3:.0f} ms)",
+            verdict("≥ 10", locked / free >= 10),
+        ],
+        [
+            "compiles for 8 threads starting on the same 5 shapes",
+            f"{ours} (one thread: {alone}; 8 on stock: {stock})",
+            verdict("as one thread", ours == alone),
+        ],
+    )
+
+
+PARTS = {"start-up": start_up_cost, "overhead": overhead, "threads": threads}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--runs", type=int, default=5, help="of the training job, per strategy")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - PARTS.keys():
+        parser.error(f"there is no part called {', '.join(unknown)}")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+    print(f"torch {version('torch')}, Python {platform.python_version()}, {machine}\n")
+    for part in args.parts or PARTS:
+        PARTS[part](args.runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""`status`, `check` and `run`."""
+
+import json
+import signal
+import stat
+import subprocess
+import sys
+import zipapp
+from types import SimpleNamespace
+
+import pytest
+from helpers import PROBE, TIMEOUT, cli, environment, python, run
+
+import fxtl_autopatch
+from fxtl_autopatch._cli.environment import why_not_loaded
+from fxtl_autopatch._patches import PATCHES
+
+
+def fits(done):
+    return max(map(len, done.stdout.splitlines())) < 80
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["check", "-h"], ["run", "--help"]])
+def test_help(arguments):
+    done = cli(*arguments, COLUMNS=80)
+    assert done.stdout.startswith("usage: fxtl-autopatch") and fits(done)
+
+
+@pytest.mark.parametrize("arguments", [["nonsense"], ["run"], ["run", "-m"], ["run", "-x"]])
+def test_bad_arguments(arguments):
+    assert "error:" in cli(*arguments, status=2).stderr
+
+
+def test_status_is_the_default_and_lists_every_patch():
+    done = cli()
+    assert fits(done) and done.stdout.endswith("\nProtected.\n")
+    assert "installed, ran" in done.stdout
+    assert all(f"\n{name} " in done.stdout for name in PATCHES)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("1", "FXTL_DISABLE=1 is set"), ("node_meta", "FXTL_DISABLE turns off node_meta")],
+)
+def test_status_when_disabled(value, cause):
+    report = json.loads(cli("status", "--json", status=1, FXTL_DISABLE=value).stdout)
+    assert list(report) == [
+        *("protected", "python", "torch", "fxtl_autopatch", "pth", "patches", "problems")
+    ]
+    assert report["problems"] == [{"cause": cause, "cure": "unset FXTL_DISABLE"}]
+    assert report["patches"]["node_meta"]["state"] == "disabled"
+    assert report["pth"]["ran"] and not report["protected"]
+
+
+def test_status_without_torch(new_venv, dist):
+    done = cli(interpreter=new_venv().install(dist["wheel"]).python, status=1)
+    assert "Cause: torch is not installed\nCure:  pip install torch" in done.stdout
+
+
+def test_status_of_a_hidden_pth(monkeypatch):
+    # Only macOS has the flag, so this is a stand-in for the file.
+    hidden = SimpleNamespace(stat=lambda: SimpleNamespace(st_flags=stat.UF_HIDDEN))
+    monkeypatch.delenv("FXTL_DISABLE", raising=False)
+    monkeypatch.setattr(fxtl_autopatch, "_pth_ran", False)
+    monkeypatch.setattr(sys, "meta_path", [])
+    cause, cure = why_not_loaded(hidden)
+    assert "marked hidden" in cause and cure.startswith("chflags nohidden")
+
+
+def test_check_fails_when_disabled():
+    # test_docs.py runs it enabled, as the README does.
+    done = cli("check", "--json", status=1, FXTL_DISABLE=1)
+    report = json.loads(done.stdout)
+    assert [race["patch"] for race in report["races"]] == list(PATCHES)
+    assert all(race["stock"]["result"] == race["patched"]["result"] for race in report["races"])
+    assert not report["clean"] and f"{len(PATCHES)}/{len(PATCHES)}" in done.stderr
+
+
+def test_check_without_torch_says_so(new_venv, dist):
+    done = cli("check", interpreter=new_venv().install(dist["wheel"]).python, status=1)
+    assert "torch is not installed" in done.stdout + done.stderr
+
+
+@pytest.fixture
+def no_pth(new_venv, libraries, dist, tmp_path):
+    """Options for `cli` in an environment that has the package from `--target`."""
+    env = new_venv(libraries).install("--target", tmp_path / "target", dist["wheel"])
+    return {"interpreter": env.python, "PYTHONPATH": tmp_path / "target", "cwd": tmp_path}
+
+
+def test_target_is_reported_and_run_covers_it_and_its_children(no_pth, tmp_path):
+    said = " ".join(cli("status", status=1, **no_pth).stdout.split())
+    assert "is not in a site directory" in said and "fxtl_autopatch run" in said
+    child = f"{PROBE}\nprint(probe())"
+    (tmp_path / "job.py").write_text(
+        f"{child}\nimport subprocess, sys\nsys.stdout.flush()\n"
+        f"subprocess.run([sys.executable, '-c', {child!r}])"
+    )
+    assert cli("run", "job.py", **no_pth).stdout.split() == ["True", "True"]
+
+
+@pytest.mark.parametrize("flags", [[], ["-S"]])
+@pytest.mark.parametrize("program", [["job.py"], ["-m", "job"], ["job.pyz"]])
+def test_run_passes_arguments_and_exit_status(no_pth, tmp_path, flags, program):
+    code = "import sys; print(__name__, 'fxtl' in repr(sys.meta_path), sys.argv[1:]); sys.exit(7)"
+    (tmp_path / "app").mkdir()
+    for file in ("job.py", "app/__main__.py"):
+        (tmp_path / file).write_text(code)
+    zipapp.create_archive(tmp_path / "app", tmp_path / "job.pyz")
+    command = [no_pth.pop("interpreter"), *flags, "-m", "fxtl_autopatch", "run", *program]
+    done = run(*command, "--help", "a b", "--json", status=7, **no_pth)
+    assert done.stdout == "__main__ True ['--help', 'a b', '--json']\n"
+
+
+def test_run_keeps_the_users_sitecustomize(no_pth, tmp_path):
+    (tmp_path / "target" / "sitecustomize.py").write_text("mine = True")
+    (tmp_path / "job.py").write_text("import sitecustomize; print(sitecustomize.mine)")
+    assert cli("run", "job.py", **no_pth).stdout == "True\n"
+
+
+def test_run_passes_signals(tmp_path):
+    (tmp_path / "job.py").write_text("import time; print('ready', flush=True); time.sleep(300)")
+    command = [sys.executable, "-m", "fxtl_autopatch", "run", "job.py"]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"ready\n"  # or the job ends, after its own 300 seconds
+        job.terminate()
+        assert job.wait(TIMEOUT) == -signal.SIGTERM
+
+
+def test_only_the_command_line_imports_importlib_metadata():
+    code = "import sys, torch; print('importlib_metadata' in sys.modules)"
+    assert python(code).stdout == python(code, FXTL_DISABLE=1).stdout

@@ -1,0 +1,54 @@
+"""The README's commands work as printed, and the manual keeps up with the code."""
+
+import os
+import re
+
+import pytest
+import torch
+from helpers import ROOT, run
+
+from fxtl_autopatch._patches import PATCHES
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL)).splitlines()
+TEST_COMMAND = "python3 .ci/matrix.py 2.13"
+
+
+def test_readme_commands(new_venv, libraries, checkout):
+    env = new_venv(libraries)
+    launcher = env.folder / "bin" / "pip"
+    launcher.write_text(f'#!/bin/sh\nexec "{env.python}" -m pip "$@"\n')
+    launcher.chmod(0o755)
+    path = f"{env.folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    quick_start, *others = (command for command in COMMANDS if command != TEST_COMMAND)
+    too_old = torch.__version__ < "2.5"  # for the example's flex_attention
+    if too_old:
+        quick_start = quick_start.partition(" && ")[0]
+    said = [run("sh", "-c", c, cwd=checkout, PATH=path).stdout for c in (quick_start, *others)]
+    assert too_old or said[0].endswith(" 0 errors, 0 steps that differ, 0 eager calls\nclean\n")
+
+    (check,) = (output for output in said if output.startswith("PATCH "))
+    assert re.search(r"\n\d\d faults on stock PyTorch, 0 patched.\n$", check)
+    assert max(map(len, check.splitlines())) < 80
+    shown = README[README.index("PATCH  ") :].partition("```")[0]
+    assert [line.split()[:1] for line in shown.splitlines()[:-1]] == [
+        line.split()[:1] for line in check.splitlines()[:-1]
+    ]
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert TEST_COMMAND in COMMANDS
+    assert f"\n{TEST_COMMAND}" in (ROOT / ".ci" / "run").read_text()
+
+
+@pytest.mark.parametrize("page", ["patches.md", "versions.md"])
+def test_every_patch_is_listed(page):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    assert set(PATCHES) <= set(re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
