@@ -9,10 +9,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-from ._threads import get_ident
+from ._threads import get_ident, top_frames
 
 # Threads that start in these modules only move data or draw progress bars.
 _HOUSEKEEPING = (
@@ -57,7 +56,7 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 
 def _other_threads() -> list[int]:
-    frames = sys._current_frames()
+    frames = top_frames()
     del frames[get_ident()]
     if not frames:
         return []
@@ -66,17 +65,13 @@ def _other_threads() -> list[int]:
     if pool is not None and hasattr(pool, "cache_info") and pool.cache_info().currsize:
         for worker in list(getattr(pool(), "_threads", ())):
             frames.pop(worker.ident, None)
-    return sorted(ident for ident, frame in frames.items() if not _is_housekeeping(frame))
+    return sorted(ident for ident in frames if not _is_housekeeping(ident))
 
 
-def _is_housekeeping(frame: FrameType | None) -> bool:
-    start = ""
-    while frame is not None:
-        module = frame.f_globals.get("__name__") or ""
-        if module != "threading" and not module.startswith("fxtl_autopatch._patches"):
-            start = module
-        frame = frame.f_back
-    return start.startswith(_HOUSEKEEPING)
+def _is_housekeeping(ident: int) -> bool:
+    thread = threading._active.get(ident)  # type: ignore[attr-defined]
+    start = getattr(thread, "_target", None) or type(thread)
+    return str(getattr(start, "__module__", "")).startswith(_HOUSEKEEPING)
 
 
 def _mark(ident: int) -> object:
@@ -90,6 +85,6 @@ def _mark(ident: int) -> object:
         except OSError:
             return None
     # Without clocks, a thread that is still in the very same call of wait() has not run.
-    frame = sys._current_frames().get(ident)
+    frame = top_frames().get(ident)
     waiting = frame is not None and frame.f_globals.get("__name__") in ("threading", "selectors")
     return frame if waiting else None

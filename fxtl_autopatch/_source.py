@@ -99,14 +99,25 @@ class Source:
             return
         codes = [code for function in functions for code in nested_code(function.__code__)]
         running = [g.gi_code for g in gc.get_objects() if type(g) is GeneratorType and g.gi_frame]
-        frame: FrameType | None
-        for frame in sys._current_frames().values():
-            while frame is not None:
-                running.append(frame.f_code)
-                frame = frame.f_back
+        running += _code_on_stacks()
         for code in running:
             if any(code is ours for ours in codes):
                 raise Unfamiliar(f"{code.co_name}() is running; call install() earlier")
+
+
+def _code_on_stacks() -> list[CodeType]:
+    found, collecting = [], gc.isenabled()
+    gc.disable()  # see _threads.top_frames
+    try:
+        frame: FrameType | None
+        for frame in sys._current_frames().values():
+            while frame is not None:
+                found.append(frame.f_code)
+                frame = frame.f_back
+    finally:
+        if collecting:
+            gc.enable()
+    return found
 
 
 def _names_any(code: CodeType, names: set[str]) -> bool:

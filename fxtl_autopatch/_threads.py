@@ -1,8 +1,12 @@
 """Where each thread keeps its values."""
 
 import _thread
+import gc
 import sys
 from collections.abc import Callable
+from itertools import compress, cycle, starmap
+from operator import methodcaller
+from types import FrameType
 from typing import Any
 
 Values = dict[object, Any]
@@ -36,9 +40,22 @@ def current() -> Values:
     return local.values  # type: ignore[no-any-return]
 
 
+def top_frames() -> dict[int, FrameType]:
+    """Where each thread is. Do not follow `f_back`: on Python 3.11 that can crash the process."""
+    if sys.version_info[:2] == (3, 11):
+        # There, making the frames can set off a collection, whose finalizers let other threads run
+        # on and free what is being read. The three calls are made from C, so nobody sees it off.
+        if_collecting = cycle(starmap(gc.isenabled, [()]))
+        steps = compress((gc.disable, sys._current_frames, gc.enable), if_collecting)
+        results: list[Any] = list(map(methodcaller("__call__"), steps))
+        if results:
+            return results[1]  # type: ignore[no-any-return]
+    return sys._current_frames()
+
+
 def only_thread() -> bool:
     """Whether no other thread is inside Python code."""
-    return len(sys._current_frames()) == 1
+    return len(top_frames()) == 1
 
 
 class Slot:

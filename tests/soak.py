@@ -228,6 +228,7 @@ def main():
     parser.add_argument("--short-threads", type=int, default=10_000)
     parser.add_argument("--without", nargs="+", default=[], choices=[j.__name__ for j in JOBS])
     args = parser.parse_args()
+    faulthandler.enable()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)

@@ -146,7 +146,11 @@ def owner_of(value: object, depth: int = 4) -> Values | None:
         container: Any = value
         # The first few will do, and a bystander should not pay for having long lists.
         items = dict.values(container) if issubclass(kind, dict) else container
-        for item in list(islice(items, 32)):
+        try:
+            items = list(islice(items, 32))
+        except RuntimeError:  # another thread is changing it
+            return None
+        for item in items:
             if type(item) is not torch.Tensor and (owner := owner_of(item, depth - 1)):
                 return owner
     return None

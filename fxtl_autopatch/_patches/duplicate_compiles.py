@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._edits import surround
+from .._edits import surround, together, wrap_body
 from .._target import Target
 from .._threads import only_thread
 from ._cache_entries import (
@@ -27,8 +27,11 @@ from ._cache_entries import (
     stand_in,
 )
 
-_LOOK_AGAIN = """
+_BEGIN = """
 _fxtl_turn = _fxtl_Turn(self, frame)
+BODY
+"""
+_LOOK_AGAIN = """
 if _fxtl_turn.look():
     return _fxtl_turn.found
 with compile_lock:
@@ -72,12 +75,15 @@ class _Origin:
 # C++ files a result only after the lock is free, so the next thread may not find it in the cache
 # yet. It holds on to the result until the frame has run, and that is how long it stays in here.
 _recent: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+# The code of each frame that is inside the callback, which holds a pointer to that code's cache.
+under_way: "dict[weakref.ref[Turn], CodeType]" = {}
 
 
 class Turn:
     """One visit of Dynamo's frame callback to the compile lock."""
 
     def __init__(self, callback: Any, frame: Any) -> None:
+        under_way[weakref.ref(self, under_way.pop)] = frame.f_code
         self.frame, self.found, self.company = frame, None, False
         self.backend = _innermost(callback)
         self.exporting = callback.hooks.guard_export_fn is not None
@@ -145,7 +151,7 @@ def apply(target: Target) -> None:
     target.get("torch._C._dynamo.eval_frame._debug_get_cache_entry_list")
     manager_field(target.get("GuardedCode"))
     edit = surround(r"with compile_lock\b", _LOOK_AGAIN, returns="_fxtl_turn.record(HERE)")
-    target.edit("CatchErrorsWrapper.__call__", edit, Turn=Turn)
+    target.edit("CatchErrorsWrapper.__call__", together(edit, wrap_body(_BEGIN)), Turn=Turn)
     if target.has("_get_cache_entries_for_region"):
         # Newer versions ask C++ for the entries themselves.
         target.replace(

@@ -8,7 +8,7 @@ An export's own graphs count against no limit (see duplicate_compiles), so they 
 import functools
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 from .._activity import Activity
@@ -16,6 +16,7 @@ from .._edits import surround
 from .._errors import NotNeeded
 from .._target import Target
 from ._cache_entries import real_entries
+from .duplicate_compiles import under_way
 
 _IF_ONLY = """
 if not _fxtl_Activity().any_threads():
@@ -45,15 +46,4 @@ def one_function(target: Target) -> None:
 def _in_use(function: Any) -> bool:
     code = getattr(getattr(function, "forward", function), "__code__", None)
     # Given anything without code, torch resets everything.
-    return type(code) is not CodeType or bool(real_entries(code)) or _is_being_compiled(code)
-
-
-def _is_being_compiled(code: CodeType) -> bool:
-    callback = sys.modules["torch._dynamo.convert_frame"].CatchErrorsWrapper.__call__.__code__
-    frame: FrameType | None
-    for frame in sys._current_frames().values():
-        while frame is not None:
-            if frame.f_code is callback and frame.f_locals["frame"].f_code is code:
-                return True
-            frame = frame.f_back
-    return False
+    return type(code) is not CodeType or bool(real_entries(code)) or code in under_way.values()

@@ -57,4 +57,6 @@ def passes(target: Target) -> None:
 def capture(target: Target) -> None:
     """Strict export runs Dynamo directly, without the lock that all of Dynamo relies on."""
     target.only_with("def fullgraph_capture")
-    target.edit("fullgraph_capture", wrap_body(LOCKED), compile_lock=compile_lock)
+    outputs = filter(target.has, ("DynamoOutput", "GraphCaptureOutput"))
+    for function in ("fullgraph_capture", *(f"{output}.build_guards" for output in outputs)):
+        target.edit(function, wrap_body(LOCKED), compile_lock=compile_lock)

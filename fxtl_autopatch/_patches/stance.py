@@ -19,6 +19,7 @@ from .._threads import Switch, get_ident
 # How a `with` statement begins, in one Python version or another.
 _WITH = {dis.opmap[name] for name in ("SETUP_WITH", "BEFORE_WITH") if name in dis.opmap}
 _COPY, _LOAD_SPECIAL = dis.opmap.get("COPY"), dis.opmap.get("LOAD_SPECIAL")
+_RETURN = dis.opmap["RETURN_VALUE"]
 
 _USUALLY_NONE = (
     "None if self.callback is None and _fxtl__stance.shared is _fxtl_default_stance"
@@ -118,4 +119,6 @@ def _about_to_enter(caller: FrameType) -> bool:
     if code.co_name == "clone":  # the decorator's way to a fresh context manager
         return True
     following = [op for op in code.co_code[caller.f_lasti + 2 :: 2][:12] if op]  # 0 is padding
+    if following[:1] == [_RETURN] and caller.f_back is not None:  # as torch.compiler's own does
+        return _about_to_enter(caller.f_back)
     return bool(following) and (following[0] in _WITH or following[:2] == [_COPY, _LOAD_SPECIAL])

@@ -101,6 +101,20 @@ def _export_strictly(times: int = 1) -> None:
         expect(same(torch.export.export(_Plain(), (X,), strict=True).module()(X), X.sin()), "wrong")
 
 
+@scenario("export_state")
+def strict_export_builds_guards_in_its_turn() -> None:
+    manager, turns = torch._dynamo.guards.CheckFunctionManager, []
+    build = manager.compile_check_fn
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        turns.append(torch._dynamo.convert_frame.compile_lock._is_owned())
+        return build(*args, **kwargs)
+
+    manager.compile_check_fn = watched
+    Worker(_export_strictly).result()
+    expect(turns and all(turns), "guards, which share a namespace, were built beside a compile")
+
+
 @scenario("export_cache_reset")
 def warm_call_after_strict_export() -> None:
     call = warm(_Plain())

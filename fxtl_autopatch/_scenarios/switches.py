@@ -1,5 +1,6 @@
 """Races with scoped switches: config patches, stances, dispatch modes."""
 
+import sys
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -73,6 +74,22 @@ def warm_call_during_force_eager() -> None:
             return _runs_eagerly()
 
     expect(during(gate, hold, warm())[0], "the stance did not hold in its own thread")
+
+
+def _is_entering(frame: Any) -> bool:
+    return frame.f_code.co_name in ("__enter__", "enter") and frame.f_back.f_code.co_name == "make"
+
+
+@scenario("stance")
+def warm_call_just_before_a_stance_is_entered() -> None:
+    gate, set_stance = Gate(), need(torch.compiler, "set_stance")
+
+    def make() -> None:
+        sys.setprofile(lambda frame, *_: gate.stop() if _is_entering(frame) else None)
+        with set_stance("force_eager"):
+            sys.setprofile(None)
+
+    during(gate, make, warm())
 
 
 @scenario("stance")
