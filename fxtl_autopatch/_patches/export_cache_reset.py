@@ -5,17 +5,16 @@ goes on to write to freed memory, which kills the process. Now what others may b
 An export's own graphs count against no limit (see duplicate_compiles), so they can stay too.
 """
 
-import functools
-import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from .._activity import Activity
-from .._edits import surround
+from .._edits import substitute, surround, together
 from .._errors import NotNeeded
 from .._target import Target
 from ._cache_entries import real_entries
+from ._compile_lock import LOCKED, compile_lock
 from .duplicate_compiles import under_way
 
 _IF_ONLY = """
@@ -31,16 +30,20 @@ def whole_cache(target: Target) -> None:
 
 
 def one_function(target: Target) -> None:
-    def unless_in_use(stock: Callable[[Any], None]) -> Callable[[Any], None]:
-        @functools.wraps(stock)
-        def remove_from_cache(function: Any) -> None:
-            exporting = sys._getframe(1).f_globals is vars(target.module)
-            if not exporting or not Activity().any_threads() or not _in_use(function):
-                stock(function)
+    # Freeing a cache runs finalizers, which let another export in to read what is half gone.
+    edit = together(
+        surround(r"remove_from_cache\(|\w+ = opt_f\(", LOCKED),
+        substitute("remove_from_cache", "_fxtl_unless_in_use(HERE)"),
+    )
+    target.edit("export", edit, compile_lock=compile_lock, unless_in_use=_unless_in_use)
 
-        return remove_from_cache
 
-    target.replace("remove_from_cache", unless_in_use)
+def _unless_in_use(stock: Callable[[Any], None]) -> Callable[[Any], None]:
+    def remove_from_cache(function: Any) -> None:
+        if not Activity().any_threads() or not _in_use(function):
+            stock(function)
+
+    return remove_from_cache
 
 
 def _in_use(function: Any) -> bool:

@@ -26,6 +26,7 @@ from .harness import (
     need,
     same,
     scenario,
+    start,
     targets,
 )
 from .work import Net, X, expect_healthy, warm
@@ -141,6 +142,25 @@ def strict_export_during_first_call() -> None:
     during(gate, lambda: compiled(X), _export_strictly, may_wait=True)
     compiled(X)
     expect((len(counting.graphs), len(counting.runs)) == (1, 2), "the graph was thrown away")
+
+
+@scenario("export_cache_reset")
+def strict_export_while_another_clears_the_cache() -> None:
+    gate, eval_frame = Gate(), torch._dynamo.eval_frame
+    clear = eval_frame.reset_code
+
+    def clear_slowly(code: Any) -> None:
+        gate.stop()
+        clear(code)
+
+    def export() -> None:
+        torch._dynamo.export(_Plain())(X)
+
+    eval_frame.reset_code = clear_slowly
+    first, second = start(export, gate), start(export)
+    gate.opened.set()
+    first.result(), second.result()
+    expect(second.waited, "it used a cache that was being freed")
 
 
 def _overrides_builtins() -> Any:
