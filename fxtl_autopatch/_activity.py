@@ -56,16 +56,15 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 
 def _other_threads() -> list[int]:
-    frames = top_frames()
-    del frames[get_ident()]
-    if not frames:
+    others = top_frames().keys() - {get_ident()}
+    if not others:
         return []
     inductor = sys.modules.get("torch._inductor.async_compile")
     pool = getattr(getattr(inductor, "AsyncCompile", None), "pool", None)
     if pool is not None and hasattr(pool, "cache_info") and pool.cache_info().currsize:
         for worker in list(getattr(pool(), "_threads", ())):
-            frames.pop(worker.ident, None)
-    return sorted(ident for ident in frames if not _is_housekeeping(ident))
+            others.discard(worker.ident)
+    return sorted(ident for ident in others if not _is_housekeeping(ident))
 
 
 def _is_housekeeping(ident: int) -> bool:

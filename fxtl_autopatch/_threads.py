@@ -49,7 +49,9 @@ def top_frames() -> dict[int, FrameType]:
         steps = compress((gc.disable, sys._current_frames, gc.enable), if_collecting)
         results: list[Any] = list(map(methodcaller("__call__"), steps))
         if results:
-            return results[1]  # type: ignore[no-any-return]
+            # Left in a local of this frame, which is among them, they would all be a dead cycle.
+            # Collecting one can strip the attributes from another thread's tensors.
+            return results.pop(1)  # type: ignore[no-any-return]
     return sys._current_frames()
 
 

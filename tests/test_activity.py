@@ -38,3 +38,20 @@ def test_no_collection_starts_while_other_threads_are_looked_at():
         print(any(making) and sys.version_info[:2] == (3, 11))
     """
     assert python(code).stdout.split() == ["2", "True", "2", "False", "False"]
+
+
+def test_looking_at_threads_keeps_no_frame_alive():
+    code = """
+        import gc, weakref
+        from fxtl_autopatch._activity import Activity
+        from fxtl_autopatch._threads import only_thread
+
+        def caller(look):
+            local = set()
+            look()
+            return weakref.ref(local)
+
+        gc.disable()
+        print(caller(only_thread)(), caller(Activity().alone)())
+    """
+    assert python(code).stdout.split() == ["None", "None"]
