@@ -53,4 +53,5 @@ def all_functions(module: ModuleType) -> list[FunctionType]:
         if type(value) is FunctionType
         and value.__globals__ is namespace
         and value.__code__.co_flags & CO_OPTIMIZED  # not the body of the module or of a class
+        and value.__code__.co_name != "__annotate__"  # made by Python 3.14, and in no source
     ]
