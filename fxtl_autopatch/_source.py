@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from contextlib import ContextDecorator
 from functools import cached_property
 from importlib.util import decode_source
 from itertools import pairwise
@@ -98,11 +99,22 @@ class Source:
         if not self.late or not functions:
             return
         codes = [code for function in functions for code in nested_code(function.__code__)]
-        running = [g.gi_code for g in gc.get_objects() if type(g) is GeneratorType and g.gi_frame]
-        running += _code_on_stacks()
-        for code in running:
+        for code in _code_of_generators() + _code_on_stacks():
             if any(code is ours for ours in codes):
                 raise Unfamiliar(f"{code.co_name}() is running; call install() earlier")
+
+
+def _code_of_generators() -> list[CodeType]:
+    # A context manager that is used as a decorator keeps a generator that it never starts.
+    objects, decorated = gc.get_objects(), ContextDecorator()(len).__code__
+    unused = {
+        id(getattr(cell.cell_contents, "gen", None))
+        for function in objects
+        if type(function) is FunctionType and function.__code__ is decorated
+        for cell in function.__closure__ or ()
+    }
+    generators = [g for g in objects if type(g) is GeneratorType and id(g) not in unused]
+    return [generator.gi_code for generator in generators if generator.gi_frame]
 
 
 def _code_on_stacks() -> list[CodeType]:

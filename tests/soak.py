@@ -229,6 +229,8 @@ def main():
     parser.add_argument("--without", nargs="+", default=[], choices=[j.__name__ for j in JOBS])
     args = parser.parse_args()
     faulthandler.enable()
+    # The default from torch 2.5 on. Without it each thread's model is rightly compiled anew.
+    os.environ["TORCHDYNAMO_INLINE_INBUILT_NN_MODULES"] = "1"
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
