@@ -3,14 +3,12 @@
 import sys
 
 import pytest
+import torch
 from helpers import ROOT, run
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="one stock thread cannot compile the model")
 def test_serving_pool():
-    from transformers.utils import is_torch_available
-
-    if not is_torch_available():
-        pytest.skip("this transformers needs a newer torch")
     done = run(sys.executable, ROOT / "examples/serving_pool.py", "--tiny", "--requests=60")
     assert done.stdout == "60 of 60 responses are right\n"
 
