@@ -24,9 +24,9 @@ for module in [*(f"{_scenarios.__name__}.{area}" for area in _scenarios.AREAS), 
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 # The limits that only some versions have.
 HAS_LIMIT = {
-    "graph_break_during_fullgraph_call": TORCH in [(2, 12), (2, 13), (2, 14), (2, 15)],
-    "isolated_call_during_compiled_call": TORCH < (2, 16),
-    "guard_skipping_during_a_call": TORCH < (2, 16),
+    "graph_break_during_fullgraph_call": (2, 12) <= TORCH < (2, 15),
+    "isolated_call_during_compiled_call": TORCH < (2, 15),
+    "guard_skipping_during_a_call": TORCH < (2, 15),
 }
 
 
