@@ -106,6 +106,11 @@ PATCHES = {
         "GraphModules built during a compile staying eager",
         {_LAZY: "laziness", _CONVERT: "skipping"},
     ),
+    "shared_parameters": Patch(
+        "a compile putting fake tensors into a shared model",
+        {"torch._functorch.aot_autograd": "apply"},
+        needs=(),
+    ),
     "config_patch": Patch(
         "config.patch() and dynamic= leaking or sticking",
         {_CONFIG: "apply", _ASYNC: "pools", "torch._inductor.select_algorithm": "pools"},

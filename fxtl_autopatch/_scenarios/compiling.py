@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import aot_module_simplified
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -183,6 +184,18 @@ def subgraph_is_marked_during_its_first_run() -> None:
     generate = module.real_recompile
     module.real_recompile = lambda: (generate(), gate.stop())  # type: ignore[func-returns-value]
     expect(same(during(gate, lambda: module(X), module.recompile)[0], X + 1), "a wrong result")
+
+
+@scenario("shared_parameters")
+def shared_layer_during_aot_trace() -> None:
+    gate, layer, graph = Gate(), torch.nn.Linear(4, 4), torch.fx.Graph()
+    output = graph.call_module("layer", (graph.placeholder("x"),))
+    graph.output((graph.call_function(work.pausing(gate), (output,)),))
+    module, expected = torch.fx.GraphModule({"layer": layer}, graph), layer(X)
+    compiling = partial(aot_module_simplified, module, [X], fw_compiler=work.boxed)
+    compiled, seen = during(gate, compiling, lambda: layer.weight)
+    expect(seen is layer.weight, "a bystander got a fake parameter")
+    expect(same(compiled(X)[0], expected.sin()), "the compiled graph is wrong")
 
 
 @scenario("stream_registry")
