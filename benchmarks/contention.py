@@ -1,9 +1,10 @@
 """Threads that meet at a compile.
 
-contention.py latency [lock]    the slowest warm call while another thread recompiles
-contention.py cold THREADS      the compiles made for five shapes
+contention.py latency [lock] [frozen]    the slowest warm call while another thread recompiles
+contention.py cold THREADS               the compiles made for five shapes
 """
 
+import gc
 import json
 import sys
 import threading
@@ -15,12 +16,14 @@ from typing import Any
 import torch
 
 
-def latency(around_step: AbstractContextManager[object]) -> float:
+def latency(around_step: AbstractContextManager[object], *, frozen: bool) -> float:
     layer = torch.nn.TransformerEncoderLayer(64, 2, 128, 0.0, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
     recompiling = torch.compile(lambda t: model(t), backend="aot_eager", dynamic=False)
     warm, x = torch.compile(lambda t: t.sin() + 1, backend="aot_eager"), torch.ones(64)
     recompiling(torch.ones(2, 4, 64)), warm(x)
+    if frozen:  # a full collection stops every thread, for longer the more objects it has to visit
+        gc.freeze()
 
     def recompile() -> None:
         for length in (5, 6, 7):
@@ -64,4 +67,5 @@ if __name__ == "__main__":
     if sys.argv[1] == "cold":
         print(json.dumps(cold_start(int(sys.argv[2]))))
     else:
-        print(json.dumps(latency(threading.Lock() if sys.argv[2:] else nullcontext())))
+        around = threading.Lock() if "lock" in sys.argv else nullcontext()
+        print(json.dumps(latency(around, frozen="frozen" in sys.argv)))

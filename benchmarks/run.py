@@ -1,6 +1,6 @@
 """Measures what the package costs, and compares it with the other ways to cope with threads.
 
-    python benchmarks/run.py [start-up] [overhead] [threads] [--runs N]
+    python benchmarks/run.py [start-up] [overhead] [threads] [contention] [--runs N]
 
 Run it with the Python of an environment that has the package's `test` extra, on a machine that
 has Valgrind and nothing else to do. It prints Markdown tables, and `threads` redraws the chart.
@@ -148,20 +148,30 @@ def threads(runs: int) -> None:
     (HERE.parent / "docs" / "strategies.svg").write_text(chart.svg(title, bars), encoding="utf-8")
 
     speed = bars[-1].speed or 0
-    locked = script("contention.py", "latency", "lock", **STOCK)
-    free = script("contention.py", "latency", **PATCHED)
+    table(
+        ["Measure", "Result", "Target"],
+        ["steps a second, against the lock", f"{speed:.2f}", verdict("≥ 1.6", speed >= 1.6)],
+    )
+
+
+def _latency(runs: int, *options: str) -> tuple[str, str]:
+    locked, free = (
+        median(script("contention.py", "latency", *lock, *options, **env) for _ in range(runs))
+        for lock, env in ((["lock"], STOCK), ([], PATCHED))
+    )
+    result = f"{locked / free:.1f} times shorter ({free * 1e3:.0f} ms, {locked * 1e3:.0f} ms)"
+    return result, verdict("≥ 10", locked / free >= 10)
+
+
+def contention(runs: int) -> None:
     alone, stock, ours = (
         script("contention.py", "cold", count, **variables)
         for count, variables in ((1, STOCK), (8, STOCK), (8, PATCHED))
     )
     table(
         ["Measure", "Result", "Target"],
-        ["steps a second, against the lock", f"{speed:.2f}", verdict("≥ 1.6", speed >= 1.6)],
-        [
-            "the slowest warm call while another thread recompiles, against the lock",
-            f"{locked / free:.1f} times shorter ({free * 1e3:.0f} ms, {locked * 1e3:.0f} ms)",
-            verdict("≥ 10", locked / free >= 10),
-        ],
+        ["the slowest warm call while another thread recompiles", *_latency(runs)],
+        ["the same, with `gc.freeze()` after warming up", *_latency(runs, "frozen")],
         [
             "compiles for 8 threads starting on the same 5 shapes",
             f"{ours} (one thread: {alone}; 8 on stock: {stock})",
@@ -170,13 +180,18 @@ def threads(runs: int) -> None:
     )
 
 
-PARTS = {"start-up": start_up_cost, "overhead": overhead, "threads": threads}
+PARTS = {
+    "start-up": start_up_cost,
+    "overhead": overhead,
+    "threads": threads,
+    "contention": contention,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--runs", type=int, default=5, help="of the training job, per strategy")
+    parser.add_argument("--runs", type=int, default=3, help="of each timed job")
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"there is no part called {', '.join(unknown)}")
