@@ -16,7 +16,9 @@ MODULES = 500
 _STANDARD = f"""
 import os, sys
 names = sorted(n for n in sys.stdlib_module_names if n[0] != "_")
-names += ["encodings." + f[:-3] for f in sorted(os.listdir(sys.modules["encodings"].__path__[0]))]
+for package in "encodings email multiprocessing xml.dom xml.sax http urllib wsgiref".split():
+    files = os.listdir(os.path.join(os.path.dirname(os.__file__), *package.split(".")))
+    names += [package + "." + file[:-3] for file in sorted(files) if file[0] != "_"]
 goal = len(sys.modules) + {MODULES}
 for name in names:
     if len(sys.modules) < goal and not name.startswith(("antigr", "idle", "this", "tk", "turtle")):

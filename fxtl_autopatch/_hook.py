@@ -10,7 +10,6 @@ from typing import Any
 from . import _Finder
 from ._patches import TARGETS
 
-_WATCHED = TARGETS.keys() | {"torch"}
 _searching: set[tuple[int, str]] = set()
 
 
@@ -19,7 +18,7 @@ def find_spec(
 ) -> ModuleSpec | None:
     search = (get_ident(), name)
     # Other hooks, wrapt's for one, answer by asking every finder again.
-    if name not in _WATCHED or search in _searching:
+    if name not in TARGETS or search in _searching:
         return None
     _searching.add(search)
     try:

@@ -167,6 +167,17 @@ def test_unfamiliar_torch_stops_a_strict_job(unfamiliar_torch):
     assert cause in error
 
 
+def test_a_torch_too_old_for_the_module_patch_still_traces():
+    code = f"""{NO_HOOK}
+import torch
+del torch.compiler.is_dynamo_compiling
+fxtl_autopatch.install()
+torch.fx.symbolic_trace(torch.nn.ReLU())
+print(fxtl_autopatch.status()["fx_patcher"]["reason"])
+"""
+    assert python(code).stdout == "torch: it has no compiler.is_dynamo_compiling\n"
+
+
 def test_a_late_failure_takes_back_the_earlier_steps(tmp_path):
     setup = changed(tmp_path, "torch.export._trace", "_EXPORT_FLAGS", "_FLAGS")
     code = f"""{setup}

@@ -47,7 +47,7 @@ PATCHES = {
     ),
     "fx_patcher": Patch(
         "modules being traced into another thread's graph",
-        {_TRACE: "apply", "torch._dynamo.guards": "guards"},
+        {_TRACE: "apply", "torch": "folding", "torch._dynamo.guards": "guards"},
     ),
     "fx_flag": Patch(
         "'Detected that you are using FX to symbolically trace'",

@@ -65,6 +65,11 @@ def apply(target: Target) -> None:
         target.edit(function, originals, originals=wrappers.originals)
 
 
+def folding(target: Target) -> None:
+    """The prologue in nn.Module's methods needs this, which is defined long after FX is."""
+    target.get("compiler.is_dynamo_compiling")
+
+
 def guards(target: Target) -> None:
     """Guard nn.Module's two methods by identity, since their code changes with each trace."""
     target.only_with("CLOSURE_MATCH")
