@@ -14,7 +14,7 @@ from .._target import Target
 from .._threads import local, only_thread
 
 _OWN_NAME = """\
-n.name if (_fxtl_table := _fxtl_local.values.get(id(self))) is None \
+n.name if (_fxtl_table := _fxtl_local.values.get(self)) is None \
 else _fxtl_table.create_name(n.name, n)
 """
 # Generating a graph's code marks its subgraphs as having none, though they may just have got it.
@@ -28,15 +28,15 @@ if self._needs_recompile() and _fxtl_only_thread():
 @contextmanager
 def _naming(graph: object, table: Any, stock: AbstractContextManager[None]) -> Iterator[None]:
     values = local.values
-    outer = values.get(id(graph))
+    outer = values.get(graph)
     try:
-        values[id(graph)] = table
+        values[graph] = table
         with shared_context((__name__, id(graph)), lambda: stock):
             yield
     finally:
-        values.pop(id(graph), None)
+        values.pop(graph, None)
         if outer is not None:
-            values[id(graph)] = outer
+            values[graph] = outer
 
 
 def names(target: Target) -> None:
