@@ -7,7 +7,7 @@ would trip `fullgraph=True` and the `fail_on_recompile` stance.
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ._functions import nested_code, reachable_functions
@@ -30,16 +30,18 @@ def outside_dynamo() -> Iterator[None]:
         set_callback(callback)
 
 
-def hide_package() -> None:
+def hide(function: FunctionType) -> None:
     api = _eval_frame()
-    if api is None or "torch._dynamo" not in sys.modules:
-        return
-    if hasattr(api, "set_code_exec_strategy"):
-        skip = api.set_code_exec_strategy
-        how = [api._FrameExecStrategy(api._FrameAction.SKIP, api._FrameAction.DEFAULT)]
-    elif hasattr(api, "skip_code"):
-        skip, how = api.skip_code, []
-    else:
+    for code in nested_code(function.__code__):
+        if hasattr(api, "set_code_exec_strategy"):
+            action = api._FrameAction
+            api.set_code_exec_strategy(code, api._FrameExecStrategy(action.SKIP, action.DEFAULT))
+        elif hasattr(api, "skip_code"):
+            api.skip_code(code)
+
+
+def hide_package() -> None:
+    if _eval_frame() is None or "torch._dynamo" not in sys.modules:
         return
     # A submodule becomes an attribute of its package once it has been run.
     packages = [sys.modules[f"fxtl_autopatch{name}"] for name in ("", "._patches")]
@@ -49,5 +51,4 @@ def hide_package() -> None:
             continue
         _hidden.add(name)
         for function in reachable_functions(module):
-            for code in nested_code(function.__code__):
-                skip(code, *how)
+            hide(function)

@@ -265,3 +265,13 @@ def seeded_stream_under_inductor():
         stack.enter_context(torch._inductor.config.patch({"cpp.vec_isa_ok": False}))
         # Matrix products need no C++ build, which keeps this quick.
         return stream_around("inductor", ticking, lambda t: (t @ t.T, random.random()))
+
+
+@alone
+def warm_call_is_no_recompile_under_a_first_stance():
+    set_stance = need(torch.compiler, "set_stance")
+    inner = torch.compiler.disable(lambda t: t.cos())
+    compiled = torch.compile(lambda t: inner(t.sin()) + 1, backend="eager")
+    compiled(torch.ones(2))
+    with set_stance("fail_on_recompile"):
+        return compiled(torch.ones(2)).tolist()

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from .._edits import substitute
+from .._frames import hide
 from .._target import Target
 from .._threads import Switch, get_ident
 
@@ -38,9 +39,13 @@ def apply(target: Target) -> None:
     if default == type(default)() and target.get("_callback_from_stance")(None) is None:
         edit = substitute(r"_callback_from_stance\(self\.callback\)", _USUALLY_NONE)
         target.edit("DisableContext.__call__", edit, default_stance=default)
+        # Dynamo would learn to skip it at the first call, which may now come under a stance that
+        # takes any unknown frame for a recompile.
+        hide(target.get("_callback_from_stance"))
     if reader is not None and reader.co_names == ("_stance", "skip_guard_eval_unsafe"):
         edit = substitute(r"_is_skip_guard_eval_unsafe_stance\(\)", _USUALLY_SHARED)
         target.edit("_TorchDynamoContext.__call__", edit)
+        hide(target.get("_is_skip_guard_eval_unsafe_stance"))
 
 
 def scopes(target: Target) -> None:
