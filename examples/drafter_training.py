@@ -6,9 +6,11 @@ arriving, so recompiles happen while the other threads are working.
 
     python drafter_training.py --tiny    # a random target; needs only torch (2.5 or later)
     python drafter_training.py           # distilgpt2; needs transformers
+    python drafter_training.py --tiny --device cuda    # Inductor, with the drafters over the GPUs
 
 The job runs in one thread and then in four. Exit status 0 means that the second run gave the same
-losses and gradients bit for bit, ran no call eagerly, and compiled no more graphs.
+losses and gradients bit for bit, ran no call eagerly, and compiled no more graphs. With --dropout
+that takes a random generator for each thread, which stock PyTorch does not have.
 """
 
 import argparse
@@ -64,9 +66,9 @@ class PretrainedTarget(nn.Module):
 
 
 class DraftLayer(nn.Module):
-    def __init__(self, width, attention):
+    def __init__(self, width, attention, dropout):
         super().__init__()
-        self.attention = attention
+        self.attention, self.dropout = attention, dropout
         self.norm = nn.LayerNorm(width)
         self.q, self.k, self.v, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
         self.mlp = nn.Sequential(
@@ -82,16 +84,19 @@ class DraftLayer(nn.Module):
         )
         attended = self.attention(q, k, v, block_mask=block_mask)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
+        if self.dropout:  # drawn on the CPU, since drafters may have to share a GPU's generator
+            x = x * F.dropout(torch.ones(x.shape), self.dropout).to(x.device)
         return x + self.mlp(x)
 
 
 class Drafter(nn.Module):
-    def __init__(self, target_width, width, attention):
+    def __init__(self, target_width, attention, args):
         super().__init__()
+        width, self.reentrant = args.width, args.reentrant
         self.project = nn.Sequential(nn.Linear(target_width, width), nn.LayerNorm(width))
         self.embed = nn.Embedding(VOCAB + 1, width)  # the last row is the mask token
         self.position = nn.Embedding(BLOCK, width)
-        self.layers = nn.ModuleList(DraftLayer(width, attention) for _ in range(2))
+        self.layers = nn.ModuleList(DraftLayer(width, attention, args.dropout) for _ in range(2))
         self.head = nn.Linear(width, VOCAB)
 
     def forward(self, tokens, hidden):
@@ -101,8 +106,9 @@ class Drafter(nn.Module):
         x = self.embed(tokens.masked_fill(masked, VOCAB)) + self.position(offset)
         context, block_mask = self.project(hidden), draft_mask(length, tokens.device)
         for layer in self.layers:
-            x = checkpoint(layer, x, context, block_mask, use_reentrant=False)
-        return F.cross_entropy(self.head(x)[:, masked].flatten(0, 1), tokens[:, masked].flatten())
+            x = checkpoint(layer, x, context, block_mask, use_reentrant=self.reentrant)
+        logits, tokens, masked = self.head(x).cpu(), tokens.cpu(), masked.cpu()
+        return F.cross_entropy(logits[:, masked].flatten(0, 1), tokens[:, masked].flatten())
 
 
 def draft_mask(length, device):
@@ -135,12 +141,13 @@ class Run:
         )
 
 
-def compiled_attention(run):
+def compiled_attention(run, device):
     """flex_attention under torch.compile, keeping count of what really ran."""
 
     def backend(graph, inputs):
         # Inductor has no flex_attention backward for the CPU.
-        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        name = "inductor" if device.type == "cuda" else "aot_eager"
+        compiled = torch._dynamo.lookup_backend(name)(graph, inputs)
         run.graphs.append(graph)
 
         def counted(*args):
@@ -151,7 +158,8 @@ def compiled_attention(run):
         return counted
 
     # Newer versions of torch refuse CPU inputs that require grad, though aot_eager handles them.
-    flex._validate_device = lambda query, key, value: None
+    if device.type != "cuda":
+        flex._validate_device = lambda query, key, value: None
     compiled = torch.compile(flex.flex_attention, backend=backend, dynamic=False)
 
     def attention(*args, **kwargs):
@@ -169,33 +177,50 @@ def batches(args):
         for rank in range(DRAFTERS):
             length = rng.choice(args.lengths[: 1 + step * (len(args.lengths) + 1) // args.steps])
             tokens = torch.randint(VOCAB, (args.batch, length), generator=generator)
-            yield rank, step, tokens.to(args.device)
+            yield rank, step, tokens
+
+
+def devices(args):
+    """One for each drafter. A bare `cuda` means as many GPUs as there are."""
+    device = torch.device(args.device)
+    if device.type == "cpu" or device.index is not None:
+        return [device] * DRAFTERS
+    count = getattr(torch, device.type).device_count()
+    if not count:
+        sys.exit(f"--device {args.device}: torch {torch.__version__} sees no such device")
+    return [torch.device(device.type, rank % count) for rank in range(DRAFTERS)]
 
 
 def train(args, *, threaded, around_step=contextlib.nullcontext):
-    run = Run()
+    run, places = Run(), devices(args)
+    # Guards include the device, and a reentrant checkpoint runs each shape with and without grad.
+    graphs = len(set(places)) * len(args.lengths) * (1 + args.reentrant)
+    torch._dynamo.config.cache_size_limit = max(8, graphs)
     torch.compiler.reset()
     torch.manual_seed(0)
     target = TinyTarget() if args.tiny else PretrainedTarget(args.model)
-    target.eval().requires_grad_(False).to(args.device)
-    attention = compiled_attention(run)
-    drafters = [Drafter(target.width, args.width, attention) for _ in range(DRAFTERS)]
-    optimizers = [torch.optim.AdamW(d.to(args.device).parameters(), lr=1e-3) for d in drafters]
+    home = places[0] if places[0].type == "cuda" else "cpu"
+    target.eval().requires_grad_(False).to(home)
+    attention = compiled_attention(run, places[0])
+    drafters = [Drafter(target.width, attention, args).to(place) for place in places]
+    optimizers = [torch.optim.AdamW(drafter.parameters(), lr=1e-3) for drafter in drafters]
 
     def prepare():
         for rank, step, tokens in batches(args):
             with around_step(), torch.no_grad():
-                hidden = target(tokens)
-            yield rank, step, tokens, hidden
+                hidden = target(tokens.to(home))
+            yield rank, step, tokens.to(places[rank]), hidden.to(places[rank])
 
     def learn(rank, step, tokens, hidden):
         with around_step():
+            if args.dropout:
+                torch.manual_seed(step * DRAFTERS + rank)
             optimizers[rank].zero_grad()
             loss = drafters[rank](tokens, hidden)
             loss.backward()
-            gradient = torch.cat([p.grad.flatten() for p in drafters[rank].parameters()])
+            gradient = torch.cat([p.grad.cpu().flatten() for p in drafters[rank].parameters()])
             optimizers[rank].step()
-        run.steps[rank, step] = loss.detach(), gradient
+        run.steps[rank, step] = loss.detach().cpu(), gradient
         run.finished.append(time.perf_counter())
 
     if threaded:
@@ -243,6 +268,8 @@ def parse(argv=None):
     parser.add_argument("--tiny", action="store_true", help="a random target; needs only torch")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dropout", type=float, default=0.0)
+    parser.add_argument("--reentrant", action="store_true", help="reentrant checkpointing")
     parser.add_argument("--steps", type=int, default=12, help="steps per drafter")
     parser.add_argument("--lengths", type=int, nargs="+", default=[16, 24, 32, 40, 48])
     parser.add_argument("--batch", type=int, default=2)

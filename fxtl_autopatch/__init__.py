@@ -17,18 +17,22 @@ if TYPE_CHECKING:
 __all__ = ["PatchError", "PatchWarning", "assert_active", "install", "status"]
 
 _YES = ("1", "true", "yes", "on")
+_PADDING = " \t\r\n'\""
+_WATCHED = ("torch", "transformers.", "diffusers.", "accelerate.", "peft.", "triton.")
 _pth_ran = False
 
 
 class _Finder:
-    """Hands torch's imports to `_hook`, and lets all others by."""
+    """Hands torch's imports to the hook, and lets all others by."""
 
     @staticmethod
     def find_spec(
         name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
         # An import from elsewhere matters only if a finder ahead of us may be hiding torch.
-        if name[:5] == "torch" or (sys.meta_path[0] is not _Finder and "torch" in sys.modules):
+        if name.startswith(_WATCHED) or (
+            sys.meta_path[0] is not _Finder and "torch" in sys.modules
+        ):
             return _route(name, path, target)
         return None
 
@@ -40,13 +44,13 @@ def _route(
         # typeguard, jaxtyping and pytest put their finders first and do not pass on what they
         # claim. We do pass on, so stepping in front takes nothing from them.
         sys.meta_path[:] = [_Finder, *(f for f in sys.meta_path if f is not _Finder)]
-    from . import _hook
+    from ._runtime import hook
 
-    return _hook.find_spec(name, path, target)
+    return hook.find_spec(name, path, target)
 
 
 def _switched_off() -> bool:
-    return os.environ.get("FXTL_DISABLE", "").strip().lower() in _YES
+    return os.environ.get("FXTL_DISABLE", "").strip(_PADDING).lower() in _YES
 
 
 def install() -> None:
@@ -60,7 +64,7 @@ def install() -> None:
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
     if "torch" in sys.modules:
-        from ._hook import catch_up
+        from ._runtime.hook import catch_up
 
         catch_up()
 
@@ -75,18 +79,19 @@ def status() -> "dict[str, dict[str, str]]":
     """Map each patch's name to its `state`, the `reason` for it, and what it `prevents`.
 
     The state is "applied", "not_needed", "disabled", "failed", or "pending" while the patch's
-    part of torch has not been imported. This call does not import torch.
+    part of torch has not been imported. Opt-in patches are listed only if they are turned on. This
+    call does not import torch.
     """
-    from . import _report
+    from ._runtime import report
 
-    return _report.status()
+    return report.status()
 
 
 def assert_active() -> None:
     """Import every part of torch that is patched, and raise PatchError unless all went well."""
-    from . import _report
+    from ._runtime import report
 
-    _report.assert_active()
+    report.assert_active()
 
 
 def __getattr__(name: str) -> object:

@@ -4,13 +4,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import check, run, status
+from . import check, diff, run, status
 from .environment import package_version
 
 _SETTINGS = """\
 environment variables:
   FXTL_DISABLE=1          turn everything off
   FXTL_DISABLE=name,name  turn off those patches, and any that need them
+  FXTL_ENABLE=name,name   turn on those opt-in patches, or `all`
+  FXTL_RACES=raise|off    what to do, rather than warn, if a race happens
+  FXTL_REPORT=1           at exit, print what was prevented
   FXTL_STRICT=1           raise at import if a needed patch cannot apply
   FXTL_DEBUG=1            log each decision to stderr
 """
@@ -37,6 +40,12 @@ def _parser() -> argparse.ArgumentParser:
         report.add_argument(
             "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
         )
+    reports[1].add_argument(
+        "--device", choices=("cpu", "cuda"), default="cpu", help="cuda adds the races on a GPU"
+    )
+    text = "print every change that the patches have made"
+    changes = commands.add_parser("diff", help=text, description=text)
+    changes.add_argument("patches", nargs="*", metavar="PATCH", help="only these")
     text = "run a script or module, and its Python children, where no .pth is read"
     usage = "fxtl-autopatch run (script.py | -m module) [argument ...]"
     commands.add_parser("run", help=text, description=text, usage=usage)
@@ -49,5 +58,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"]):
         return run.main(arguments[1:])
     options = _parser().parse_args(arguments)
-    command = check.main if options.command == "check" else status.main
-    return command(as_json=getattr(options, "json", False))
+    as_json = getattr(options, "json", False)
+    if options.command == "diff":
+        return diff.main(options.patches)
+    if options.command == "check":
+        return check.main(as_json=as_json, device=options.device)
+    return status.main(as_json=as_json)

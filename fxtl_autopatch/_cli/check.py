@@ -2,73 +2,127 @@
 
 import importlib.util
 import json
+import os
+import platform
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from queue import SimpleQueue
+from typing import Any
 
-from .. import _scenarios
-from .._patches import PATCHES
-from .environment import find_pth, why_not_loaded
+from .. import _races, status
+from .._races import ON_DEVICE, Row
+from .environment import find_pth, package_version, why_not_loaded
 from .text import show
 
 _WORDS = {"ok": "ok", "fault": "FAULT", "skip": "n/a"}
+_STOCK = {"FXTL_DISABLE": "1"}
+# These explain or warn. Stock's silence is no race, so it is left out of the count.
+_NO_RACE = ("nested_trace_note", "race_warnings")
+_LIST_GPUS = """
+import json, torch
+print(json.dumps([torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]))
+"""
 
-Row = dict[str, str]
+Race = tuple[str, Row, Row]  # a patch, and what happened on stock and patched
 
 
-def _run_column(environment: dict[str, str], results: "SimpleQueue[Row]") -> None:
+def _run_column(patches: list[str], environment: dict[str, str], rows: "SimpleQueue[Row]") -> None:
     done = 0
     with tempfile.TemporaryFile("w+") as errors:
         try:
-            for result in _scenarios.run("first", environment=environment, errors=errors):
-                results.put(result)
+            for row in _races.run(*patches, environment=environment, errors=errors):
+                rows.put(row)
                 done += 1
         finally:
             errors.seek(0)
             last = ["no output", *errors.read().strip().splitlines()][-1]
-            for _ in range(done, len(PATCHES)):
-                results.put({"scenario": "", "result": "fault", "detail": f"did not run: {last}"})
+            for _ in patches[done:]:
+                rows.put({"scenario": "", "result": "fault", "detail": f"did not run: {last}"})
 
 
-def _races() -> Iterator[tuple[str, Row, Row]]:
+def _on_the_cpu(patches: list[str]) -> Iterator[Race]:
     stock: SimpleQueue[Row] = SimpleQueue()
     patched: SimpleQueue[Row] = SimpleQueue()
     with ThreadPoolExecutor(2) as pool:
-        pool.submit(_run_column, {"FXTL_DISABLE": "1"}, stock)
-        pool.submit(_run_column, {}, patched)
-        for patch in PATCHES:
+        pool.submit(_run_column, patches, _STOCK, stock)
+        pool.submit(_run_column, patches, {}, patched)
+        for patch in patches:
             yield patch, stock.get(), patched.get()
 
 
-def main(*, as_json: bool) -> int:
+def _on_the_device(device: str) -> Iterator[Race]:
+    with ThreadPoolExecutor(2) as pool:
+        for name, (patch, _) in ON_DEVICE.items():
+            # A race for an opt-in patch is run with that patch on.
+            enabled = {"FXTL_ENABLE": f"{os.environ.get('FXTL_ENABLE', '')} {patch}"}
+            stock, patched = (
+                pool.submit(_races.run_on_device, name, device, environment=environment)
+                for environment in (_STOCK, enabled)
+            )
+            yield patch, stock.result(), patched.result()
+
+
+def _gpus() -> list[str]:
+    done = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, check=False)
+    return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else []
+
+
+def _print_row(patch: str, stock: Row, patched: Row) -> None:
+    detail = next((row["detail"] for row in (patched, stock) if row["result"] == "fault"), "")
+    results = f"{_WORDS[stock['result']]:7}{_WORDS[patched['result']]:9}"
+    if patched["scenario"] in ON_DEVICE:  # in full, for a bug report
+        print(f"\n{patched['scenario']}")
+        show(f"  {patch:21}{results}", detail, 39)
+        if patched["result"] == "fault":
+            print(patched.get("traceback", ""), flush=True)
+    else:
+        detail = detail if len(detail) <= 40 else f"{detail[:37]}..."
+        print(f"{patch:23}{results}{detail}".rstrip(), flush=True)
+
+
+def main(*, as_json: bool, device: str) -> int:
     if importlib.util.find_spec("torch") is None:
         print("fxtl-autopatch check: torch is not installed: pip install torch", file=sys.stderr)
         return 1
-    print(f"Running {len(PATCHES)} races, twice each; importing torch...", file=sys.stderr)
-    rows = []
-    for patch, stock, patched in _races():
+    gpus = _gpus() if device == "cuda" else []
+    if device == "cuda" and not gpus:
+        reason = f"torch {package_version('torch')} sees no GPU"
+        print(f"fxtl-autopatch check: {reason}; leave out --device cuda", file=sys.stderr)
+        return 1
+    patches = list(status())
+    total = len(patches) + len(ON_DEVICE) * bool(gpus)
+    print(f"Running {total} races, twice each; importing torch...", file=sys.stderr)
+    if gpus and not as_json:
+        versions = [
+            f"{name} {package_version(name)}" for name in ("fxtl-autopatch", "torch", "triton")
+        ]
+        show("", ", ".join([*versions, f"Python {platform.python_version()}", *gpus]), 0)
+    rows: list[dict[str, Any]] = []
+    for patch, stock, patched in chain(
+        _on_the_cpu(patches), _on_the_device(device) if gpus else ()
+    ):
         columns = {
             column: {"result": row["result"], "detail": row["detail"]}
             for column, row in (("stock", stock), ("patched", patched))
         }
         rows.append({"patch": patch, "scenario": patched["scenario"], **columns})
         if as_json:
-            print(f"{len(rows)}/{len(PATCHES)} {patch}", file=sys.stderr)
+            print(f"{len(rows)}/{total} {patch}", file=sys.stderr)
             continue
         if len(rows) == 1:
             print(f"{'PATCH':23}{'STOCK':7}{'PATCHED':9}WHAT WENT WRONG")
-        detail = next((r["detail"] for r in (patched, stock) if r["result"] == "fault"), "")
-        verdicts = f"{patch:23}{_WORDS[stock['result']]:7}{_WORDS[patched['result']]:9}"
-        detail = detail if len(detail) <= 40 else f"{detail[:37]}..."
-        print((verdicts + detail).rstrip(), flush=True)
-    faults = {c: sum(row[c]["result"] == "fault" for row in rows) for c in ("stock", "patched")}  # type: ignore[index]
+        _print_row(patch, stock, patched)
+    on_stock = sum(r["stock"]["result"] == "fault" and r["patch"] not in _NO_RACE for r in rows)
+    left = sum(row["patched"]["result"] == "fault" for row in rows)
     if as_json:
-        print(json.dumps({"clean": not faults["patched"], "races": rows}, indent=2))
+        print(json.dumps({"clean": not left, "races": rows, "gpus": gpus}, indent=2))
     else:
-        print(f"\n{faults['stock']} faults on stock PyTorch, {faults['patched']} patched.")
-        if faults["patched"]:
+        print(f"\n{on_stock} faults on stock PyTorch, {left} patched.")
+        if left:
             cause, cure = why_not_loaded(find_pth()) or ("", "")
             show("", f"{cause}: {cure}." if cause else "`status` may say why.", 0)
-    return int(bool(faults["patched"]))
+    return int(bool(left))

@@ -44,8 +44,11 @@ def why_not_loaded(pth: Path | None) -> tuple[str, str] | None:
             "no .pth was processed: fxtl_autopatch.pth is not installed",
             f"pip install the package into this environment, {_RUN}",
         )
+    hidden = f"{pth} is marked hidden, so Python skips it"
     if getattr(pth.stat(), "st_flags", 0) & stat.UF_HIDDEN:
-        return f"{pth} is marked hidden, so Python skips it", f"chflags nohidden '{pth}'"
+        return hidden, f"chflags nohidden '{pth}'"
+    if getattr(pth.stat(), "st_file_attributes", 0) & stat.FILE_ATTRIBUTE_HIDDEN:
+        return hidden, f'attrib -H "{pth}"'
     return (
         f"no .pth was processed: {pth} is not in a site directory (--target, PYTHONPATH)",
         _RUN,

@@ -8,6 +8,7 @@ from typing import Any
 
 import fxtl_autopatch
 
+from .._patches import PATCHES
 from .environment import find_pth, package_version, why_not_loaded
 from .text import show
 
@@ -53,6 +54,11 @@ def gather() -> dict[str, Any]:
         "pth": {"path": pth and str(pth), "ran": fxtl_autopatch._pth_ran},
         "patches": patches,
         "problems": [{"cause": cause, "cure": cure} for cause, cure in problems],
+        "opt_in": {
+            name: {"enabled": name in patches, "prevents": patch.prevents}
+            for name, patch in PATCHES.items()
+            if patch.opt_in
+        },
     }
 
 
@@ -71,6 +77,10 @@ def main(*, as_json: bool) -> int:
         show(f"{name:23}{patch['state'].replace('_', ' ')}", patch["prevents"], 35)
         if patch["reason"]:
             show("", f"({patch['reason']})", 35)
+    if off := {name: patch for name, patch in report["opt_in"].items() if not patch["enabled"]}:
+        print("\nOpt-in, with FXTL_ENABLE=name,name:")
+    for name, patch in off.items():
+        show(f"{name:23}off", patch["prevents"], 35)
     print("\nProtected." if report["protected"] else "\nNOT protected.")
     for problem in report["problems"]:
         show("Cause:", problem["cause"], 7)

@@ -4,16 +4,18 @@
 class Patch:
     def __init__(
         self,
+        folder: str,
         prevents: str,
         modules: dict[str, str],
         *,
         needs: tuple[str, ...] = ("autograd_threads",),
-        optional: tuple[str, ...] = (),
+        opt_in: bool = False,
     ) -> None:
+        self.folder = folder
         self.prevents = prevents
-        self.modules = modules  # torch module -> the function that patches it
+        self.modules = modules  # a module -> the function that patches it
         self.needs = needs  # patches without which this one would do harm
-        self.optional = optional  # modules that only some versions of torch have
+        self.opt_in = opt_in  # off unless FXTL_ENABLE names it
 
 
 _TRACE = "torch.fx._symbolic_trace"
@@ -32,135 +34,183 @@ _SYM_MODE = "torch.fx.experimental._sym_dispatch_mode"
 _STREAMS = "torch._dynamo.graph_bytecode_inputs"
 _CAPTURE = "torch._dynamo.functional_export"
 _ASYNC = "torch._inductor.async_compile"
+_INDUCTOR = "torch._inductor.compile_fx"
+_DECORATORS = "torch._dynamo.decorators"
+_BUILDER = "torch._dynamo.variables.builder"
+_TREES = "torch._inductor.cudagraph_trees"
+_UNPICKLER = "torch._weights_only_unpickler"
+_ONNX_FLAGS = "torch.onnx._internal.exporter._flags"
+_ONNX_SCRIPT = "torch.onnx._internal.torchscript_exporter.utils"
+
+# The modules that not every torch has: the first version with one, and the first without it again.
+LIFETIMES: dict[str, tuple[tuple[int, int] | None, tuple[int, int] | None]] = {
+    _JOINT: ((2, 9), None),
+    _OLD_JOINT: (None, (2, 9)),
+    _FAKE: ((2, 6), None),
+    _OLD_FAKE: (None, (2, 5)),
+    _SYM_MODE: (None, (2, 5)),
+    _STREAMS: ((2, 10), None),
+    _CAPTURE: ((2, 9), None),
+    _ONNX_FLAGS: ((2, 8), None),
+    _ONNX_SCRIPT: ((2, 9), None),
+}
 
 # The names are public: users write them in FXTL_DISABLE and read them from status().
 PATCHES = {
     "autograd_threads": Patch(
+        "autograd",
         "a GPU backward losing sight of its caller's state",
         {"torch.autograd": "apply"},
         needs=(),
     ),
     "first_imports": Patch(
+        "compiling",
         "threads' first imports of the compiler breaking it",
-        {"torch._utils": "apply"},  # one of the first modules that `import torch` runs
+        # The first is one of the first modules that `import torch` runs.
+        {"torch._utils": "begin", "torch._dynamo": "end"},
         needs=(),
     ),
     "fx_patcher": Patch(
+        "tracing",
         "modules being traced into another thread's graph",
         {_TRACE: "apply", "torch": "folding", "torch._dynamo.guards": "guards"},
     ),
     "fx_flag": Patch(
+        "tracing",
         "'Detected that you are using FX to symbolically trace'",
         {_TRACE: "apply"},
         # Otherwise a compile that the flag used to stop removes another thread's FX patches.
         needs=("autograd_threads", "fx_patcher"),
     ),
     "is_compiling": Patch(
+        "tracing",
         "eager code believing that it is being compiled",
         {"torch.compiler": "apply"},
         # On some versions the shared is_compiling() is all that hides the shared FX flag.
         needs=("autograd_threads", "fx_flag"),
     ),
     "node_meta": Patch(
+        "tracing",
         "annotations and stack traces landing in other graphs",
         {"torch.fx.traceback": "apply", _FLEX: "follow_alias"},
-        optional=(_FLEX,),
     ),
     "metrics_context": Patch(
+        "compiling",
         "\"Metric(s) {'is_forward'} have already been set\"",
         {_UTILS: "apply"},
     ),
     "lazy_backward": Patch(
+        "compiling",
         "a first backward compiling twice, or beside a compile",
         {_RUNTIME: "apply"},
     ),
     "code_generation": Patch(
+        "compiling",
         "threads' first runs of one graph garbling its code",
         {"torch.fx.graph": "names", _LAZY: "first_run"},
     ),
     "duplicate_compiles": Patch(
+        "compiling",
         "repeated compiles using up the recompile limit",
         {_CONVERT: "apply"},
         needs=(),
     ),
     "random_state": Patch(
+        "compiling",
         "a compile rewinding other threads' random numbers",
         {
             _CONVERT: "frames",
             _UTILS: "backends",
             "torch._functorch.aot_autograd": "cuda_setter",
-            "torch._dynamo.output_graph": "backend_call",
+            "torch._dynamo.output_graph": "graph_devices",
+            "torch._dynamo.variables.nn_module": "lazy_modules",
+            "torch._dynamo.variables.functions": "constants",
+            _INDUCTOR: "cuda_graphs",
             "torch._dynamo.variables.user_defined": "example_values",
             "torch._dynamo.testing": "example_tensors",
             "torch._inductor.fx_passes.pad_mm": "example_tensors",
         },
-        optional=("torch._inductor.fx_passes.pad_mm",),
     ),
     "global_settings": Patch(
+        "compiling",
         "a compile undoing settings that another thread made",
-        {_CONVERT: "apply", _JOINT: "joint_trace", _OLD_JOINT: "joint_trace"},
+        {
+            _CONVERT: "apply",
+            "torch._dynamo.variables.torch": "traced_setter",
+            _JOINT: "joint_trace",
+            _OLD_JOINT: "joint_trace",
+        },
         needs=(),
-        optional=(_JOINT, _OLD_JOINT),
     ),
     "graph_modules": Patch(
+        "compiling",
         "GraphModules built during a compile staying eager",
         {_LAZY: "laziness", _CONVERT: "skipping"},
     ),
     "shared_parameters": Patch(
+        "compiling",
         "a compile putting fake tensors into a shared model",
         {"torch._functorch.aot_autograd": "apply"},
         needs=(),
     ),
     "config_patch": Patch(
+        "switches",
         "config.patch() and dynamic= leaking or sticking",
         {_CONFIG: "apply", _ASYNC: "pools", "torch._inductor.select_algorithm": "pools"},
-        optional=(_ASYNC,),
     ),
     "config_inheritance": Patch(
+        "switches",
         "new threads ignoring options assigned before them",
         {_CONFIG: "apply"},
         needs=(),
     ),
     "stance": Patch(
+        "switches",
         "`with set_stance()` applying to every thread",
-        {_EVAL_FRAME: "apply", "torch._dynamo.decorators": "scopes"},
+        {_EVAL_FRAME: "apply", _DECORATORS: "blocks"},
     ),
     "error_on_graph_break": Patch(
+        "switches",
         "error_on_graph_break() applying to every thread",
-        {_UTILS: "apply"},
+        {_UTILS: "apply", _DECORATORS: "blocks"},
     ),
     "cudagraph_override": Patch(
+        "switches",
         "override_cudagraphs() applying to every thread",
-        {_UTILS: "apply"},
+        {_UTILS: "apply", _DECORATORS: "blocks"},
     ),
     "checkpoint_switches": Patch(
+        "switches",
         "set_checkpoint_early_stop() applying to every thread",
         {"torch.utils.checkpoint": "apply"},
     ),
     "dispatch_modes": Patch(
+        "switches",
         "one thread's dispatch mode turning compiles off",
         {"torch.utils._python_dispatch": "apply"},
     ),
     "make_fx": Patch(
+        "tracing",
         "make_fx using another thread's tracer or table",
         {_PROXY_TENSOR: "apply", _SYM_MODE: "symbolic_mode", "torch._ops": "dispatch_cache"},
-        optional=(_SYM_MODE,),
     ),
     "fake_kernel_context": Patch(
+        "tracing",
         "get_ctx() returning another thread's context",
         {_FAKE: "apply", _OLD_FAKE: "apply"},
-        optional=(_FAKE, _OLD_FAKE),
     ),
     "inductor_lowering": Patch(
+        "compiling",
         "crashes when several threads call compile_fx",
-        {"torch._inductor.compile_fx": "apply"},
+        {_INDUCTOR: "apply"},
     ),
     "stream_registry": Patch(
+        "compiling",
         "compiled code picking up another thread's streams",
         {_STREAMS: "apply", _RUNTIME: "follow_alias"},
-        optional=(_STREAMS,),
     ),
     "export_state": Patch(
+        "export",
         "overlapping exports, saves and loads crashing",
         {
             "torch.export._trace": "trace",
@@ -171,28 +221,127 @@ PATCHES = {
         },
     ),
     "export_cache_reset": Patch(
+        "export",
         "strict export freeing other threads' compiled code",
         {_EVAL_FRAME: "one_function", _CAPTURE: "whole_cache"},
         needs=("duplicate_compiles",),
-        optional=(_CAPTURE,),
     ),
     "export_builtins": Patch(
+        "export",
         "export replacing max, min and math.pow for everyone",
-        {"torch._export.non_strict_utils": "apply"},
+        {"torch._export.non_strict_utils": "apply", _BUILDER: "see_through"},
     ),
     "export_backend_flags": Patch(
+        "export",
         "oneDNN and cuDNN staying off after exports overlap",
         {"torch.export._trace": "apply"},
         needs=(),
     ),
     "export_decompositions": Patch(
+        "export",
         "run_decompositions changing other threads' graphs",
         {"torch.export.exported_program": "apply"},
     ),
     "nested_trace_note": Patch(
+        "tracing",
         "blaming threads for a real nested trace (adds a note)",
         {_EVAL_FRAME: "apply"},
         needs=("fx_flag", "fx_patcher"),  # or the note would not be true
+    ),
+    "cudagraph_tables": Patch(
+        "gpu",
+        "reduce-overhead failing in any thread but one",
+        {_TREES: "apply"},
+    ),
+    "onnx_export": Patch(
+        "export",
+        "other threads taking their ONNX-only branches",
+        {
+            "torch.onnx": "package",
+            "torch.onnx.utils": "old_script_exporter",
+            _ONNX_SCRIPT: "script_exporter",
+            _ONNX_FLAGS: "flag",
+        },
+    ),
+    "jit_trace": Patch(
+        "tracing",
+        "overlapping jit traces losing their submodules",
+        {"torch.jit._trace": "apply"},
+    ),
+    "sdpa_kernel": Patch(
+        "switches",
+        "overlapping sdpa_kernel() blocks sticking",
+        {"torch.nn.attention": "apply"},
+        needs=(),
+    ),
+    "operator_options": Patch(
+        "switches",
+        "eager flex_attention lifting the recompile limit",
+        {"torch._higher_order_ops.utils": "environment", _UTILS: "limits"},
+        needs=("autograd_threads", "config_patch"),
+    ),
+    "parametrize_cache": Patch(
+        "switches",
+        "parametrize.cached() freezing other threads' weights",
+        {"torch.nn.utils.parametrize": "apply"},
+    ),
+    "ddp_marker": Patch(
+        "switches",
+        "another thread's DDP cutting a graph into buckets",
+        {"torch.nn.parallel.distributed": "apply"},
+    ),
+    "sparse_loading": Patch(
+        "loading",
+        "torch.load checking another load's sparse tensors",
+        {"torch._utils": "apply", _UNPICKLER: "follow_alias"},
+        needs=(),
+    ),
+    "safe_globals": Patch(
+        "loading",
+        "safe_globals() allowing too much, or ending early",
+        {_UNPICKLER: "apply"},
+    ),
+    "cuda_graphs": Patch(
+        "gpu",
+        "a step overwriting another thread's graph outputs",
+        {
+            _TREES: "trees",
+            _INDUCTOR: "without_trees",
+            "torch._dynamo.mutation_guard": "compiled_calls",
+            _EVAL_FRAME: "compiled_calls",
+            "torch.cuda.graphs": "capture_stream",
+        },
+        opt_in=True,
+    ),
+    "autotuning": Patch(
+        "gpu",
+        "two threads' first launch of a kernel crashing",
+        {
+            "torch._inductor.runtime.triton_heuristics": "inductor",
+            "triton.runtime.autotuner": "triton",
+        },
+        needs=(),
+        opt_in=True,
+    ),
+    "thread_seeds": Patch(
+        "switches",
+        "threads sharing one stream of random numbers",
+        {"torch.random": "seeds", "torch": "operators"},
+        opt_in=True,
+    ),
+    "model_loading": Patch(
+        "loading",
+        "overlapping loads mixing dtypes and untying weights",
+        {
+            "transformers.modeling_utils": "transformers_models",
+            "transformers.initialization": "transformers_initialization",
+            "transformers.integrations.accelerate": "transformers_copy",
+            "accelerate.big_modeling": "accelerate",
+            "peft.utils.integrations": "peft",
+            "diffusers.models.modeling_utils": "diffusers_models",
+        },
+        needs=(),
+        opt_in=True,
     ),
 }
 

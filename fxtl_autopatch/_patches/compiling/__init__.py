@@ -1,0 +1,1 @@
+"""Dynamo, AOTAutograd and Inductor."""

@@ -1,0 +1,135 @@
+"""A compile saves process-wide settings and puts them back when it ends.
+
+So a default dtype, determinism, a matmul precision or a warnings filter that another thread sets
+meanwhile is undone. Now torch's setters note who calls them, and a setting that only another thread
+has set is left alone. A frame that was traced across the change may have seen both values, so it is
+compiled again.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..._rewrite.edits import prologue, substitute, within, wrap_body
+from ..._rewrite.target import Target
+from ..._state.namespaces import BUILTINS
+from ..._state.slots import Slot, Tally
+from ..._state.threads import get_ident
+from . import anomaly_detection
+
+_SETTERS = {
+    "torch": {
+        "set_default_dtype": "dtype",
+        "set_default_tensor_type": "dtype",
+        "use_deterministic_algorithms": "determinism",
+        "set_deterministic_debug_mode": "determinism",
+        "set_float32_matmul_precision": "precision",
+    },
+    "torch.backends.cuda": {"cuBLASModule.__setattr__": "precision"},
+}
+_RESTORES = {
+    "determinism": ("torch.use_deterministic_algorithms", "torch._C._set_deterministic_algorithms"),
+    "precision": (
+        "torch._C._set_cublas_allow_tf32",
+        "torch._C._set_fp32_precision_setter",
+        "torch.backends._set_fp32_precision_state",
+    ),
+    "dtype": ("torch.set_default_dtype",),
+}
+_RETRY = """
+for _fxtl_attempt in _fxtl_attempts():
+    with _fxtl_attempt:
+        BODY
+"""
+_ATTEMPTS = 4
+
+_watches: dict["Watch", None] = {}
+_can_retry = Slot(False)
+_left_alone = Tally()
+
+
+class Watch:
+    """Which settings this thread, and which others, set during a stretch of compiling."""
+
+    def __init__(self) -> None:
+        self.thread = get_ident()
+        self.own: set[str] = set()
+        self.foreign: set[str] = set()
+
+    def __enter__(self) -> "Watch":
+        _watches[self] = None
+        return self
+
+    def __exit__(self, *error: object) -> Any:
+        del _watches[self]
+
+    def restoring(self, setting: str, setter: Callable[..., object]) -> Callable[..., object]:
+        if setting in self.own or setting not in self.foreign:
+            return setter
+        _left_alone.meetings += 1
+        return lambda *args, **kwargs: None
+
+    def excuses_a_change(self) -> bool:
+        """PyTorch raises if the settings have changed. That is of use where we compile again."""
+        return bool(self.foreign) and not _can_retry.get()
+
+
+def _note(setting: str) -> None:
+    for watch in list(_watches):
+        (watch.own if watch.thread == get_ident() else watch.foreign).add(setting)
+
+
+class _Attempt(Watch):
+    def __init__(self, *, last: bool) -> None:
+        super().__init__()
+        self._last, self._outer, self._swaps = last, _can_retry.get(), BUILTINS.swaps
+
+    def __enter__(self) -> Watch:
+        _can_retry.set(True)
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> bool:
+        super().__exit__()
+        _can_retry.set(self._outer)
+        # A guard on `max` fails too, if another thread's export begins or ends as it is built.
+        disturbed = bool(self.foreign) or BUILTINS.swaps != self._swaps
+        return disturbed and isinstance(error[1], Exception) and not self._last
+
+
+def _attempts() -> Iterator[_Attempt]:
+    return (_Attempt(last=number == _ATTEMPTS - 1) for number in range(_ATTEMPTS))
+
+
+def apply(target: Target) -> None:
+    restores = [
+        substitute(*setters, by=f"_fxtl_watch.restoring({setting!r}, HERE)")
+        for setting, setters in _RESTORES.items()
+        if setting != "dtype" or target.has_feature("prior_dtype", since=(2, 8))
+    ]
+    target.edit(
+        "preserve_global_state",
+        *restores,
+        substitute("guards.check()", by="HERE or _fxtl_watch.excuses_a_change()"),
+        within("_fxtl_Watch() as _fxtl_watch", of="_fn"),
+        Watch=Watch,
+    )
+    target.edit("ConvertFrameAssert.__call__", wrap_body(_RETRY), attempts=_attempts)
+    for name, setters in _SETTERS.items():
+        module = target.other(name)
+        module.provide(note=_note, in_dynamo=torch.compiler.is_dynamo_compiling)
+        for setter, setting in setters.items():
+            module.edit(setter, prologue(f"if not _fxtl_in_dynamo(): _fxtl_note({setting!r})"))
+    target.count(_left_alone)
+
+
+def traced_setter(target: Target) -> None:
+    """Dynamo applies a traced use_deterministic_algorithms() at once, past the Python setter."""
+    target.only_with("_set_deterministic_algorithms", since=(2, 11))
+    edit = substitute(
+        "torch._C._set_deterministic_algorithms()", by="_fxtl_note('determinism') or HERE"
+    )
+    target.edit_naming("_set_deterministic_algorithms", edit, note=_note)
+
+
+joint_trace = anomaly_detection.apply

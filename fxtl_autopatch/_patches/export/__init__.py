@@ -1,0 +1,1 @@
+"""torch.export, and the other ways to take a model out of Python."""

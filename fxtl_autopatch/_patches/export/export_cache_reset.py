@@ -1,0 +1,63 @@
+"""Strict export empties Dynamo's cache: for the model's `forward` or, in newer versions, all of it.
+
+Other threads' warm functions compile again, and a thread that is waiting to compile one of them
+goes on to write to freed memory, which kills the process. Now the cache stays if another thread is
+compiling into it or has done. The export's own graph then counts against no limit.
+"""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+
+from ..._rewrite.edits import substitute, surround
+from ..._rewrite.target import Target
+from ..._state.slots import Tally
+from ..._state.threads import get_ident, owner
+from ..._torch.cache_entries import compiles, in_callback
+from ..._torch.compile_locks import DYNAMO
+
+_kept = Tally()
+
+
+def _others_use(code: CodeType | None = None) -> bool:
+    """Whether another thread is compiling this code, or any, or has done and is still alive."""
+    used = [used for thread, used in list(in_callback.values()) if thread != get_ident()]
+    for made in [reference() for reference in compiles.valuerefs()]:
+        if made and made.thread and made.thread is not owner() and made.thread.is_alive():
+            used += [] if made.is_gone() else [made.frame_code()]
+    found = any(code is None or code is other for other in used)
+    _kept.meetings += found
+    return found
+
+
+def whole_cache(target: Target) -> None:
+    target.only_with("reset", since=(2, 10))
+    edit = surround("reset()", by="if not _fxtl_others_use():\n    BODY")
+    target.edit_naming("reset", edit, others_use=_others_use)
+
+
+def one_function(target: Target) -> None:
+    # Freeing a cache runs finalizers, which let another export in to read what is half gone.
+    target.edit(
+        "export",
+        surround("remove_from_cache()", "result_traced = opt_f()", by="with _fxtl_turn(): BODY"),
+        substitute("remove_from_cache", by="_fxtl_unless_in_use(HERE)"),
+        turn=DYNAMO.turn,
+        unless_in_use=_unless_in_use,
+    )
+    target.count(_kept)
+
+
+def _unless_in_use(stock: Callable[[Any], None]) -> Callable[[Any], None]:
+    def remove_from_cache(function: Any) -> None:
+        code = getattr(getattr(function, "forward", function), "__code__", None)
+        api = torch._C._dynamo.eval_frame
+        if not _others_use(code):  # given something without code, torch resets everything
+            stock(function)
+        elif code is not None and hasattr(api, "set_code_exec_strategy"):
+            # Past the recompile limit the code is marked as never to be traced again.
+            api.set_code_exec_strategy(code, api._FrameExecStrategy())
+
+    return remove_from_cache

@@ -1,0 +1,65 @@
+"""What torch.export keeps while it exports, saves or loads.
+
+Shared, a second export finds the pre-dispatch modes taken, the first to finish clears the other's
+module hierarchy, and a second save or load refuses to start.
+"""
+
+import copyreg
+import pickle
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..._rewrite.edits import prologue, substitute, within
+from ..._rewrite.target import Target
+from ..._state.slots import MutableSlot, Slot
+from ..._torch.compile_locks import DYNAMO
+
+
+def trace(target: Target) -> None:
+    target.isolate({"_EXPORT_MODULE_HIERARCHY": Slot(None), "_EXPORT_FLAGS": Slot(None)})
+
+
+def pre_dispatch(target: Target) -> None:
+    name = "_mode_stack_state_for_pre_dispatch"
+    target.isolate({name: MutableSlot(type(target.get(name)))})
+
+
+class _Reducers:
+    """Takes the place of `copyreg` for one save, which registers reducers for its own use."""
+
+    def __init__(self) -> None:
+        self.dispatch_table = dict(copyreg.dispatch_table)
+        self.pickle = self.dispatch_table.__setitem__
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        pickler = type("Pickler", (pickle.Pickler,), {"dispatch_table": self.dispatch_table})
+        module = SimpleNamespace(**vars(pickle) | {"Pickler": pickler})
+        torch.save(*args, pickle_module=module, **kwargs)
+
+
+def files(target: Target) -> None:
+    target.isolate({"_CURRENT_DESERIALIZER": Slot(None)})
+    target.edit(
+        "serialize_torch_artifact",
+        substitute("copyreg", by="_fxtl_reducers"),
+        substitute("torch.save", by="_fxtl_reducers.save"),
+        prologue("_fxtl_reducers = _fxtl_Reducers()"),
+        Reducers=_Reducers,
+    )
+
+
+def passes(target: Target) -> None:
+    target.only_with("_DISABLE_ATEN_TO_ASSERTION_PASS", since=(2, 8))
+    target.isolate({"_DISABLE_ATEN_TO_ASSERTION_PASS": Slot(False)})
+
+
+def capture(target: Target) -> None:
+    """Strict export runs Dynamo directly, without the lock that all of Dynamo relies on."""
+    target.only_with("fullgraph_capture", since=(2, 9))
+    functions = ["fullgraph_capture", "DynamoOutput.build_guards"]
+    if target.has_feature("GraphCaptureOutput", since=(2, 10)):
+        functions.append("GraphCaptureOutput.build_guards")
+    for function in functions:
+        target.edit(function, within("_fxtl_turn()"), turn=DYNAMO.turn)

@@ -1,0 +1,30 @@
+"""The tables of CUDA graph trees, which are made only for the thread that imports their module.
+
+In any other thread, `mode="reduce-overhead"` fails an assertion. Now a thread makes its own when it
+first needs them, and autograd's threads use their caller's.
+"""
+
+import threading
+from collections import defaultdict
+from typing import Any
+
+from ..._rewrite.edits import surround
+from ..._rewrite.target import Target
+from ..._state.slots import MutableSlot
+
+_ON_DEMAND = """
+if not torch._C._is_key_in_tls(attr_name):
+    return _fxtl_tables.get()[attr_name]
+"""
+
+
+def _new_tables() -> dict[str, Any]:
+    return {"tree_manager_containers": {}, "tree_manager_locks": defaultdict(threading.Lock)}
+
+
+def apply(target: Target) -> None:
+    target.unless_fixed("_initialize_tls")
+    for name in _new_tables():
+        target.has_feature(name, since=(2, 4))
+    edit = surround("assert torch._C._is_key_in_tls(attr_name)", by=_ON_DEMAND)
+    target.edit("get_obj", edit, tables=MutableSlot(_new_tables))

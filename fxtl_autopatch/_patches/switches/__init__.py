@@ -1,0 +1,1 @@
+"""Options that a `with` block or an assignment changes."""

@@ -1,0 +1,28 @@
+"""The marker that says "inside a DistributedDataParallel forward".
+
+Shared, it has another thread's unrelated model cut into graphs along DDP's buckets.
+"""
+
+from typing import Any
+
+from ..._rewrite.edits import substitute
+from ..._rewrite.target import Target
+from ..._state.slots import Slot
+
+_active = Slot(None)
+
+
+class _Marker:
+    """Takes the place of the class, in the code that sets the class's attribute."""
+
+    _active_ddp_module: Any = property(lambda _: _active.get(), lambda _, ddp: _active.set(ddp))
+
+
+def apply(target: Target) -> None:
+    target.provide(marker=_Marker())
+    own = substitute("DistributedDataParallel", by="_fxtl_marker")
+    target.edit("DistributedDataParallel._inside_ddp_forward", own)
+    # The composable `replicate` sets the class's attribute, from code that Dynamo traces.
+    either = substitute("cls._active_ddp_module", by="_fxtl_marker._active_ddp_module or HERE")
+    target.edit("DistributedDataParallel._get_active_ddp_module", either)
+    target.count(_active)

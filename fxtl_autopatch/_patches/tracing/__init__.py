@@ -1,0 +1,1 @@
+"""FX: symbolic_trace, make_fx, and the traces inside every compile."""

@@ -1,0 +1,119 @@
+"""Lets a thread that a traced `forward` hands work to take part in the trace, as on stock.
+
+A helper is a task that the tracing thread gives to an executor, or a thread or a module call that
+is given one of the trace's Proxies. Only a user's trace has any: make_fx shows no Proxy to anyone.
+"""
+
+import functools
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from threading import Thread
+from typing import Any
+
+import torch
+
+from ..._state import holds
+from ..._state.slots import Slot, copy_for_helper, discard
+from ..._state.threads import Values, current, local, using
+
+SUBMIT = "concurrent.futures.ThreadPoolExecutor.submit"
+
+_current = Slot(None)
+_traces: dict[int, "Trace"] = {}  # by the id of the tracer
+
+
+class Trace:
+    def __init__(self, tracer: object) -> None:
+        self._tracer, self._values = id(tracer), current()
+        self._helpers: dict[int, tuple[Values, Values]] = {}  # their values, and how they began
+        self._outer = _current.get()
+        proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        self.by_user = not isinstance(tracer, getattr(proxy_tensor, "PythonKeyTracer", ()))
+
+    def begin(self) -> None:
+        if self.by_user:
+            _current.set(self)
+            _traces[self._tracer] = self
+            with suppress(RuntimeError):  # no executor can be imported once Python is shutting down
+                from concurrent.futures import ThreadPoolExecutor
+
+                holds.hold(SUBMIT, self, lambda: _wrap_submit(ThreadPoolExecutor))
+
+    def end(self) -> None:
+        if self.by_user:
+            _current.set(self._outer)
+            _traces.pop(self._tracer, None)
+            holds.release(SUBMIT, self)
+            # A thread that is still at work goes on as one that never took part.
+            for values, given in list(self._helpers.values()):
+                for key, value in given.items():
+                    if type(key) is Slot and values.get(key) is value:
+                        del values[key]
+
+    def values_for_helper(self) -> Values:
+        values = copy_for_helper(self._values)
+        self._helpers[id(values)] = values, values.copy()
+        return values
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        values = self.values_for_helper()
+        try:
+            with using(values):
+                yield
+        finally:
+            del self._helpers[id(values)]
+            discard(values)
+
+
+def _wrap_submit(executor: Any) -> holds.Change:
+    stock = executor.submit
+
+    @functools.wraps(stock)
+    def submit(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (trace := _current.get()) is not None:
+            function = functools.partial(_as_helper, trace, function)
+        return stock(self, function, *args, **kwargs)
+
+    return holds.assignment(executor, "submit", submit)
+
+
+def _as_helper(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if trace not in list(_traces.values()):
+        return function(*args, **kwargs)
+    with trace.joined():
+        return function(*args, **kwargs)
+
+
+def values_of_new_thread(thread: Thread | None) -> Values | None:
+    """For a thread that was started with a Proxy, as an argument or in its target's closure."""
+    if not _traces or thread is None:
+        return None
+    target, *given = (getattr(thread, name, None) for name in ("_target", "_args", "_kwargs"))
+    trace = trace_of([*given, gc.get_referents(*getattr(target, "__closure__", None) or ())])
+    if trace is None:
+        return None
+    local.values = values = trace.values_for_helper()
+    return values
+
+
+def trace_of(value: object, depth: int = 4) -> Trace | None:
+    """The trace that a Proxy in `value` belongs to."""
+    kind = type(value)
+    if issubclass(kind, torch.fx.Proxy):
+        return _traces.get(id(vars(value).get("tracer")))
+    if depth and _traces and issubclass(kind, (tuple, list, dict)):
+        container: Any = value
+        # The first few will do, and a bystander should not pay for having long lists.
+        items = dict.values(container) if issubclass(kind, dict) else container
+        try:
+            items = list(islice(items, 32))
+        except RuntimeError:  # another thread is changing it
+            return None
+        for item in items:
+            if type(item) is not torch.Tensor and (trace := trace_of(item, depth - 1)):
+                return trace
+    return None

@@ -1,0 +1,31 @@
+"""What make_fx keeps while it runs: the current tracer, its decompositions, the operator at hand.
+
+Shared, one thread's graph is decomposed with another's table, and control flow is traced by the
+wrong tracer.
+"""
+
+from ..._rewrite.edits import surround
+from ..._rewrite.target import Target
+from ..._state.slots import MutableSlot, Slot
+
+_PROXY_MAP = "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT"
+
+
+def apply(target: Target) -> None:
+    slots = {"_CURRENT_MAKE_FX_TRACER": Slot(None), _PROXY_MAP: MutableSlot(dict)}
+    # PyTorch has since moved the table to the mode, and the operator to a ContextVar.
+    if not target.source.mentions("enable_decompositions"):
+        slots["CURRENT_DECOMPOSITION_TABLE"] = MutableSlot(dict)
+    if not target.source.mentions("ORIGINAL_ATEN.set"):
+        slots["ORIGINAL_ATEN"] = Slot(None)
+    target.isolate(slots, since={_PROXY_MAP: (2, 9)})
+
+
+def symbolic_mode(target: Target) -> None:
+    target.isolate({"SYM_FUNCTION_MODE": Slot(None)})
+
+
+def dispatch_cache(target: Target) -> None:
+    """Two traces can miss an operator's cache together, and the slower must not object."""
+    objections = "assert key not in self._dispatch_cache", "if key in self._dispatch_cache: raise"
+    target.edit("OpOverload._get_dispatch", surround(*objections, by="pass"))

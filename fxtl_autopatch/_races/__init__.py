@@ -1,0 +1,73 @@
+"""The races that `fxtl-autopatch check` runs on real torch. The tests add many more."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import IO
+
+AREAS = ("tracing", "compiling", "switches", "export", "loading", "gpu_state")
+TAG = "scenario: "  # marks the lines of results, for torch may print too
+
+# The races of on_device.py, each with its patch and its time limit in seconds.
+ON_DEVICE = {
+    "flex_attention_under_checkpointing": ("autograd_threads", 120),
+    "checkpointed_dropout": ("random_state", 55),
+    "checkpointed_dropout_max_autotune": ("random_state", 85),
+    "checkpointed_dropout_without_trees": ("random_state", 55),
+    "first_backwards_under_stances_and_streams": ("stance", 55),
+    "reduce_overhead_in_workers": ("cuda_graphs", 55),
+    "first_launch_in_two_threads": ("autotuning", 55),
+}
+
+Row = dict[str, str]
+_COMMAND = [sys.executable, "-m", __name__]
+
+
+def run(*arguments: str, environment: Mapping[str, str], errors: IO[str] | int) -> Iterator[Row]:
+    """Run scenarios on the CPU in another interpreter, and yield each result as it comes."""
+    # That interpreter forks, which a process that has met a GPU must not.
+    no_gpu = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(
+        [*_COMMAND, *arguments],
+        env={**os.environ, **no_gpu, **environment},
+        stdout=subprocess.PIPE,
+        stderr=errors,
+        text=True,
+    ) as process:
+        for line in process.stdout or ():
+            if line.startswith(TAG):
+                yield json.loads(line.removeprefix(TAG))
+
+
+def run_on_device(name: str, device: str, *arguments: str, environment: Mapping[str, str]) -> Row:
+    """Run one race in a new process, with empty caches and a time limit."""
+    limit = ON_DEVICE[name][1]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        caches = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
+        # A file, for Inductor's workers would keep a pipe open after a process is killed.
+        with open(os.path.join(folder, "output"), "w+", errors="replace") as output:
+            try:
+                subprocess.run(
+                    [*_COMMAND, f"--device={device}", *arguments, name],
+                    env={
+                        **os.environ,
+                        **caches,
+                        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+                        **environment,
+                    },
+                    stdout=output,
+                    stderr=output,
+                    timeout=limit,
+                    check=False,
+                )
+            except subprocess.TimeoutExpired:
+                return {"scenario": name, "result": "fault", "detail": f"no end within {limit} s"}
+            output.seek(0)
+            lines = ["no output", *filter(None, output.read().splitlines())]
+    for line in lines:
+        if line.startswith(TAG):
+            return json.loads(line.removeprefix(TAG))  # type: ignore[no-any-return]
+    return {"scenario": name, "result": "fault", "detail": f"the process died: {lines[-1]}"}

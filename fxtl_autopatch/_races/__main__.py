@@ -1,0 +1,96 @@
+"""Runs scenarios, each in a process of its own, and prints a line of JSON for each.
+
+    python -m fxtl_autopatch._races [+MODULE ...] NAME ...
+    python -m fxtl_autopatch._races --device=cuda NAME
+
+The name of a patch stands for its race in `check`. `+module` imports further scenarios.
+"""
+
+import importlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import traceback
+import warnings
+
+import torch
+
+from .. import PatchError, assert_active, status
+from . import AREAS, TAG
+from .harness import SCENARIOS, TIMEOUT, Fault, Skip
+
+
+def _say(name: str, result: str, detail: str, trace: str = "") -> None:
+    patch = SCENARIOS[name].patch
+    state = status().get(patch, {}).get("state", "")
+    row = {"scenario": name, "patch": patch, "state": state, "result": result, "detail": detail}
+    print(f"\n{TAG}{json.dumps(row | {'traceback': trace})}", flush=True)
+
+
+def _run_here(name: str) -> None:
+    try:
+        _say(name, "ok", str(SCENARIOS[name].run() or ""))
+    except Skip as reason:
+        _say(name, "skip", str(reason))
+    except BaseException as error:
+        kind = "" if isinstance(error, Fault) else f"{type(error).__name__}: "
+        _say(name, "fault", kind + " ".join(str(error).split())[:300], traceback.format_exc())
+    sys.stderr.flush()
+    os._exit(0)  # a fault may have left threads at their gates
+
+
+def _run_apart(name: str, options: list[str]) -> int:
+    if sys.platform != "linux":
+        command = [sys.executable, "-m", str(__package__), "--here", *options, name]
+        return subprocess.run(command, check=False).returncode
+    child = os.fork()  # saves importing torch again, which takes longer than most scenarios
+    if not child:
+        signal.alarm(3 * TIMEOUT)
+        # Rebuilds torch's pool, for which autograd's threads would race, and abort the process.
+        torch.set_num_threads(1)
+        _run_here(name)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _warm_up() -> None:
+    """Get the lazy imports done once, and not in every fork."""
+    from .work import Net, X
+
+    importlib.import_module("torch._inductor.compile_fx")
+    try:
+        assert_active()
+    except PatchError:
+        pass  # the scenarios will show what that costs
+    with torch.no_grad():  # autograd cannot be used on both sides of a fork
+        torch.compile(Net(), backend="aot_eager")(X)
+    torch.export.export(Net(), (X,), strict=False)
+    torch._dynamo.reset()
+
+
+def main(arguments: list[str]) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    extra = [argument for argument in arguments if argument.startswith("+")]
+    for module in [*(f"{__package__}.{area}" for area in AREAS), *(name[1:] for name in extra)]:
+        importlib.import_module(module)
+    if arguments[0].startswith("--device="):
+        from . import on_device
+
+        on_device.device_type = arguments[0].partition("=")[2]
+        _run_here(arguments[-1])
+    first = {scenario.patch: name for name, scenario in reversed(SCENARIOS.items())}
+    names = [first.get(argument, argument) for argument in arguments]
+    _warm_up()
+    for name in filter(SCENARIOS.__contains__, names):
+        if "--here" in arguments:
+            _run_here(name)
+        elif code := _run_apart(name, extra):
+            _say(name, "fault", f"the process died with status {code}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

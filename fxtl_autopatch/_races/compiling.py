@@ -1,0 +1,198 @@
+"""Races between compiles, and with the process-wide things that a compile saves and restores."""
+
+import importlib
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch.fx._lazy_graph_module import _LazyGraphModule
+
+from . import work
+from .harness import (
+    TIMEOUT,
+    Counting,
+    Enough,
+    Fault,
+    Gate,
+    Skip,
+    Work,
+    Worker,
+    crossed,
+    during,
+    expect,
+    need,
+    same,
+    scenario,
+    start,
+)
+from .work import X, boxed
+
+
+@scenario("first_imports")
+def two_threads_import_the_compiler() -> None:
+    command = [sys.executable, "-m", f"{__package__}.cold"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * TIMEOUT, check=False)
+    expect(done.returncode == 0, done.stderr.strip().rpartition("\n")[2])
+
+
+@scenario("metrics_context")
+def metrics_context_is_not_shared() -> None:
+    context, gate = need(torch._dynamo.utils, "get_metrics_context"), Gate()
+    busy = during(gate, work.backend(gate), lambda: context().in_progress())[1]
+    expect(not busy, "a thread's metrics go into another thread's compile")
+
+
+@scenario("lazy_backward")
+def shared_backward_is_compiled_once() -> None:
+    gate = Gate()
+    counting = Counting(gate)
+    compiler = aot_autograd(
+        fw_compiler=boxed, bw_compiler=lambda *args: make_boxed_func(counting(*args))
+    )
+    compiled = torch.compile(lambda t: t.sin().sum(), backend=compiler)
+    a, b = (compiled(X.clone().requires_grad_()) for _ in range(2))
+    during(gate, a.backward, b.backward, may_wait=True)
+    expect(len(counting.graphs) == 1, "the backward graph was compiled twice")
+
+
+@scenario("duplicate_compiles")
+def same_shapes_are_compiled_once() -> None:
+    counting = Counting()
+    compiled = torch.compile(lambda t: t.sin() * 2, backend=counting, dynamic=False)
+    for length in range(3, 9):
+        counting.gate, x = Gate(), torch.ones(length)
+
+        def call(x: Any = x) -> Any:
+            with torch._dynamo.config.patch(accumulated_cache_size_limit=8):  # as the other limit
+                return compiled(x)
+
+        workers = [start(call) for _ in range(3)]
+        counting.gate.opened.set()
+        expect(all(same(w.result(), x.sin() * 2) for w in workers), "a result is wrong")
+    for length in range(3, 9):
+        compiled(torch.ones(length))
+    compiles, eager = len(counting.graphs), 24 - len(counting.runs)
+    expect((compiles, eager) == (6, 0), f"{compiles} compiles for 6 shapes, {eager} eager calls")
+
+
+@scenario("inductor_lowering")
+def compile_fx_calls_take_turns() -> None:
+    from torch._inductor.compile_fx import compile_fx
+
+    inside: list[Gate] = []
+
+    def lowering(gate: Gate) -> Work:
+        def first_pass(graph: object) -> None:
+            inside.append(gate)
+            gate.stop()
+            expect(inside == [gate], "two threads were inside Inductor at once")
+            inside.remove(gate)
+            raise Enough
+
+        def lower() -> None:
+            try:
+                compile_fx(graph, [X], config_patches={"pre_grad_custom_pass": first_pass})
+            except Enough:
+                pass
+
+        graph = torch.fx.symbolic_trace(lambda x: (x @ x.T,))
+        return lower
+
+    crossed(lowering, lowering)
+
+
+@scenario("code_generation")
+def first_runs_of_one_graph_overlap() -> None:
+    gates: list[Gate] = []
+
+    class Pausing(float):
+        def __repr__(self) -> str:
+            for gate in gates[-1:]:
+                gate.stop()
+            return "1.0"
+
+    graph = torch.fx.Graph()
+    added = graph.call_function(torch.add, (x := graph.placeholder("x"), Pausing(1)))
+    tripled = graph.call_function(torch.mul, (x, 3))
+    tripled.name = added.name  # as happens by chance when two threads fill one table of names
+    graph.output(graph.call_function(torch.sub, (added, tripled)))
+    module = _LazyGraphModule({}, graph)
+
+    def first_run(gate: Gate) -> Work:
+        def run() -> Any:
+            gates.append(gate)
+            return module(X)
+
+        return run
+
+    results = [*crossed(first_run, first_run), module(X)]
+    expect(all(same(result, 1 - 2 * X) for result in results), "the graph's code is wrong")
+
+
+@scenario("shared_parameters")
+def shared_layer_during_aot_trace() -> None:
+    gate, layer, graph = Gate(), torch.nn.Linear(4, 4), torch.fx.Graph()
+    output = graph.call_module("layer", (graph.placeholder("x"),))
+    graph.output((graph.call_function(work.pausing(gate), (output,)),))
+    module, expected = torch.fx.GraphModule({"layer": layer}, graph), layer(X)
+    compiling = partial(aot_module_simplified, module, [X], fw_compiler=work.boxed)
+    compiled, seen = during(gate, compiling, lambda: layer.weight)
+    expect(seen is layer.weight, "a bystander got a fake parameter")
+    expect(same(compiled(X)[0], expected.sin()), "the compiled graph is wrong")
+
+
+@scenario("stream_registry")
+def stream_table_is_not_shared() -> None:
+    try:
+        table = importlib.import_module("torch._dynamo.graph_bytecode_inputs")
+    except ImportError:
+        raise Skip("this torch has no stream registry") from None
+
+    def calling(gate: Gate) -> Work:
+        def call() -> None:  # what the code around a graph does, and then the graph
+            stream = torch.Stream(device="cpu")
+            table.store_user_object_weakrefs(stream)
+            gate.stop()
+            expect(table.get_external_object_by_index(0) is stream, "a graph got another's stream")
+
+        return call
+
+    crossed(calling, calling)
+
+
+def draws_do_not_repeat(draw: Work, holder: Callable[[Gate], Work]) -> None:
+    gate = Gate()
+    first = during(gate, holder(gate), draw)[1]
+    expect(first != draw(), "the same numbers were drawn twice")
+
+
+def setting_survives(holder: Callable[[Gate], Work], change: Work, in_force: Work) -> None:
+    gate = Gate()
+    during(gate, holder(gate), change)
+    expect(in_force(), "the setting was undone when the compile ended")
+
+
+@scenario("random_state")
+def torch_draws_during_backend() -> None:
+    draws_do_not_repeat(lambda: torch.rand(4).tolist(), work.backend)
+
+
+@scenario("global_settings")
+def matmul_precision_set_during_compile() -> None:
+    change = partial(torch.set_float32_matmul_precision, "high")
+    setting_survives(work.aot_trace, change, lambda: torch.backends.cuda.matmul.allow_tf32)
+
+
+@scenario("cudagraph_tables")
+def cudagraph_tables_in_a_worker() -> None:
+    trees = importlib.import_module("torch._inductor.cudagraph_trees")
+    try:
+        Worker(lambda: trees.get_manager(0, create_if_none_exists=False)).result()
+    except AssertionError:
+        raise Fault("a worker has no tables of CUDA graphs") from None

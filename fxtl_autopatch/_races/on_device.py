@@ -1,0 +1,225 @@
+"""The races that `check --device` adds. They run freely on an accelerator, one thread a device.
+
+They are written for any device that has autograd threads. Without CUDA they use AOTAutograd in
+Inductor's place, and leave out streams.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from .harness import TIMEOUT, Skip, Worker, expect, need, scenario
+
+THREADS = 3
+device_type = "cuda"  # the runner sets it
+
+
+def devices(count: int = THREADS) -> list[Any]:
+    present = getattr(torch, device_type).device_count()
+    return [torch.device(device_type, number % present) for number in range(count)]
+
+
+def compiler(**options: object) -> Callable[[Any, Any], Any]:
+    if device_type == "cuda":
+        from torch._inductor.compile_fx import compile_fx
+
+        return partial(compile_fx, config_patches=options)
+    return torch._dynamo.lookup_backend("aot_eager")  # type: ignore[no-any-return]
+
+
+def compiled(function: Any, **options: Any) -> Any:
+    if device_type == "cuda":
+        return torch.compile(function, **options)
+    return torch.compile(function, backend="aot_eager")
+
+
+def own_stream(device: Any) -> AbstractContextManager[object]:
+    if device_type != "cuda":
+        return nullcontext()
+    torch.cuda.synchronize(device)
+    return torch.cuda.stream(torch.cuda.Stream(device))  # type: ignore[no-any-return]
+
+
+def data(seed: int, device: Any, *shape: int) -> Any:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(*shape, generator=generator).to(device).requires_grad_()
+
+
+def together(work: Callable[[int], Any], count: int = THREADS) -> list[Any]:
+    start = threading.Barrier(count, timeout=TIMEOUT)
+
+    def run(number: int) -> Any:
+        start.wait()
+        return work(number)
+
+    return [worker.result() for worker in [Worker(partial(run, n)) for n in range(count)]]
+
+
+def close(got: Any, wanted: Any) -> bool:
+    return bool(torch.allclose(got.cpu(), wanted.cpu(), rtol=1e-3, atol=1e-3))
+
+
+@scenario("autograd_threads")
+def flex_attention_under_checkpointing() -> None:
+    if torch.__version__ < "2.5":
+        raise Skip("this torch has no flex_attention")
+    from torch.nn.attention import flex_attention as flex
+
+    calls, runs, graphs, inner = [], [], [], compiler()
+
+    def backend(graph: Any, inputs: Any) -> Any:
+        graphs.append(None)
+        run = inner(graph, inputs)
+        return lambda *args: (run(*args), runs.append(None))[0]  # type: ignore[func-returns-value]
+
+    if device_type != "cuda":
+        flex._validate_device = lambda *tensors: None
+    torch._dynamo.config.cache_size_limit = 64
+    attention = torch.compile(flex.flex_attention, backend=backend, dynamic=False)
+
+    def block(x: Any) -> Any:
+        output = attention(x, x.sin(), x.cos())
+        calls.append(None)
+        return output.tanh()
+
+    def train(number: int) -> list[Any]:
+        gradients = []
+        for step, length in enumerate((128, 128, 256, 128)):
+            x = data(10 * number + step, devices()[number], 1, 2, length, 16)
+            checkpoint(block, x, use_reentrant=False).sum().backward()
+            gradients.append(x.grad.cpu())
+        return gradients
+
+    threaded = together(train)  # first, while the cache is cold
+    made, alone = len(graphs), [train(number) for number in range(THREADS)]
+    pairs = [pair for a, b in zip(threaded, alone, strict=True) for pair in zip(a, b, strict=True)]
+    expect(all(torch.equal(*pair) for pair in pairs), "gradients differ from a sequential run's")
+    expect(len(runs) == len(calls), f"{len(calls) - len(runs)} calls ran eagerly")
+    expect(made == len(graphs) == 2 * len(set(devices())), f"{len(graphs)} graphs were compiled")
+
+
+def checkpointed_dropout(**options: Any) -> None:
+    stop = threading.Event()
+
+    def tick() -> None:
+        while not stop.wait(0.001):
+            pass
+
+    def train(device: Any, *, set_device: bool) -> None:
+        def block(x: Any, weight: Any) -> Any:
+            return torch.nn.functional.dropout(x @ weight, 0.5)
+
+        function, weight = compiled(block, **options), torch.eye(64).to(device)
+        with getattr(torch, device_type).device(device) if set_device else nullcontext():
+            for _ in range(3):
+                x = torch.ones(64, 64, device=device, requires_grad=True)
+                # The gradient is made of the output of the recompute.
+                y = checkpoint(lambda t: function(t, weight).clone() * t, x, use_reentrant=True)
+                y.sum().backward()
+                expect(close(x.grad, 2 * y.detach()), "backward used another dropout mask")
+
+    Worker(tick)
+    for set_device in (True, False):
+        torch.compiler.reset()
+        train(devices(2)[1], set_device=set_device)
+    stop.set()
+
+
+_WITHOUT_TREES = {"triton.cudagraphs": True, "triton.cudagraph_trees": False}
+for _name, _options in {
+    "checkpointed_dropout": {},
+    "checkpointed_dropout_max_autotune": {"mode": "max-autotune"},
+    "checkpointed_dropout_without_trees": {"options": _WITHOUT_TREES},
+}.items():
+    scenario("random_state", name=_name)(partial(checkpointed_dropout, **_options))
+
+
+@scenario("stance")
+def first_backwards_under_stances_and_streams() -> None:
+    set_stance, stances = need(torch.compiler, "set_stance"), ("default", "force_eager", "default")
+    forwards_done = threading.Barrier(THREADS, timeout=TIMEOUT)
+
+    def block(x: Any) -> tuple[Any, bool]:
+        return (x @ x).sin(), torch.compiler.is_dynamo_compiling()
+
+    function = compiled(block)
+
+    def train(number: int) -> None:
+        x, was_compiled = data(number, devices()[number], 32, 32), []
+
+        def noting(t: Any) -> Any:
+            y, flag = function(t)
+            was_compiled.append(flag)
+            return y
+
+        with own_stream(x.device), set_stance(stances[number]):
+            try:
+                loss = checkpoint(noting, x, use_reentrant=True).sum()
+            finally:
+                forwards_done.wait()
+            loss.backward()
+            gradient = x.grad.cpu()
+        host = x.detach().cpu().requires_grad_()
+        block(host)[0].sum().backward()
+        expect(close(gradient, host.grad), "a gradient is wrong")
+        expect(was_compiled == [stances[number] == "default"] * 2, "another thread's stance held")
+
+    together(train)
+
+
+@scenario("cuda_graphs")
+def reduce_overhead_in_workers() -> None:
+    """Two workers take turns, layer by layer, since they may have to share a device."""
+    turns = [threading.Semaphore(1), threading.Semaphore(0)]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def hand_over(number: int) -> None:
+        turns[1 - number].release()
+        expect(turns[number].acquire(timeout=TIMEOUT), "a thread hung")
+
+    def first(x: Any, pause: Callable[[], None]) -> Any:
+        y = x.sin() * 2
+        pause()
+        return (y * y).sum()
+
+    def second(x: Any, pause: Callable[[], None]) -> Any:
+        y = x.sin() + x.sin()
+        pause()
+        return y.square().sum()
+
+    def train(number: int) -> None:
+        function = compiled((first, second)[number], mode="reduce-overhead")
+        pause = torch.compiler.disable(lambda: hand_over(number))
+        expect(turns[number].acquire(timeout=TIMEOUT), "a thread hung")
+        try:
+            for step in range(5):
+                torch.compiler.cudagraph_mark_step_begin()
+                x = data(step, devices()[number], 256)
+                function(x, pause).backward()
+                expect(close(x.grad, 4 * (2 * x.detach()).sin()), "a gradient is wrong")
+                hand_over(number)
+        finally:
+            turns[1 - number].release(100)
+
+    together(train, 2)
+
+
+@scenario("autotuning")
+def first_launch_in_two_threads() -> None:
+    """The compile ends in one thread, and both then run the new kernels for the first time."""
+    inner, meet = compiler(max_autotune_pointwise=True), threading.Barrier(2, timeout=TIMEOUT)
+
+    def backend(graph: Any, inputs: Any) -> Any:
+        run = inner(graph, inputs)
+        return lambda *args: (meet.wait(), run(*args))[1]
+
+    def block(x: Any) -> Any:
+        return (x.sin() + x.T).softmax(-1)
+
+    function, x = torch.compile(block, backend=backend), data(0, devices()[0], 512, 512).detach()
+    expect(all(close(y, block(x)) for y in together(lambda _: function(x), 2)), "a wrong result")

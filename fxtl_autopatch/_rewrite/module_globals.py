@@ -1,0 +1,125 @@
+"""Makes some of a module's globals thread-local.
+
+Each global becomes a property on a subclass that replaces the module's class, which serves
+`module.name`, `from module import name` and `mock.patch`. The module's own functions go straight
+to its dict, past any class or wrapper, so those that name the global are recompiled to use the
+property too.
+"""
+
+import ast
+import importlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from .._state.slots import MutableSlot, Slot
+from .._state.threads import local
+from .lexical_scopes import redirect
+from .recompile import Edit
+from .source import Source
+
+_DELETED = object()
+
+
+def to_properties(source: Source, names: set[str], *, quick: bool) -> Edit:
+    """The edit that makes a function reach these globals through the module.
+
+    `quick` reads skip the property while all threads agree on the value. They name the slot, so
+    they must not be in code that a JIT traces and guards, or that is pickled by value.
+    """
+    lines = sorted(number for name in names for number in source.mentions(name))
+    return redirect(names, lines, lambda use: _access(use, quick))
+
+
+def add_property(source: Source, name: str, slot: Slot) -> Callable[[], None]:
+    """Serve a global from its slot. Returns what takes that back."""
+    module, namespace = source.module, vars(source.module)
+    slot.take_over(namespace[name], late=source.late)
+    namespace.update({"_fxtl_module": module, f"_fxtl_{name}": slot})
+    setattr(_own_class(module), name, _property(namespace, name, slot))
+    # After a late start, a call in another thread may still be running the old code.
+    if not source.late:
+        del namespace[name]
+    return partial(_remove_property, module, name, slot)
+
+
+def _access(use: ast.Name, quick: bool) -> ast.expr:
+    at: dict[str, Any] = {key: getattr(use, key) for key in use._attributes}
+
+    def attribute(owner: str, name: str, context: ast.expr_context) -> ast.expr:
+        return ast.Attribute(ast.Name(owner, ast.Load(), **at), name, context, **at)
+
+    through_module = attribute("_fxtl_module", use.id, use.ctx)
+    if not quick or not isinstance(use.ctx, ast.Load):
+        return through_module
+    holders, shared = (attribute(f"_fxtl_{use.id}", a, ast.Load()) for a in ("holders", "shared"))
+    return ast.IfExp(holders, through_module, shared, **at)
+
+
+def _property(namespace: dict[str, Any], name: str, slot: Slot) -> property:
+    read, write = slot.get, slot.set
+
+    def missing() -> Exception:
+        if sys._getframe(2).f_globals is namespace:
+            return NameError(f"name {name!r} is not defined")
+        return AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+
+    def get_own(module: ModuleType) -> Any:
+        # A second Python call would double the cost of a read.
+        value = local.values.get(slot, _DELETED)
+        if value is _DELETED and (value := read()) is _DELETED:
+            raise missing()
+        return value
+
+    def get_mostly_shared(module: ModuleType) -> Any:
+        value = read() if slot.holders else slot.shared
+        if value is _DELETED:
+            raise missing()
+        return value
+
+    def delete(module: ModuleType) -> None:
+        if read() is _DELETED:
+            raise missing()
+        write(_DELETED)
+
+    def set_mostly_shared(module: ModuleType, value: Any) -> None:
+        if slot.holders or value is not slot.shared:
+            write(value)
+
+    if isinstance(slot, MutableSlot):
+        return property(get_own, lambda module, value: write(value), delete)
+    return property(get_mostly_shared, set_mostly_shared, delete)
+
+
+def _own_class(module: ModuleType) -> type:
+    base = type(module)
+    if "_fxtl_base" not in vars(base):
+
+        def listing(self: ModuleType) -> list[str]:
+            return [*base.__dir__(self), *_isolated(type(self))]
+
+        members = {
+            "_fxtl_base": base,
+            "__module__": base.__module__,
+            "__dir__": listing,
+            # cloudpickle and dill know modules by their exact type.
+            "__reduce__": lambda self: (importlib.import_module, (self.__name__,)),
+        }
+        module.__class__ = type(base.__name__, (base,), members)
+    return type(module)
+
+
+def _isolated(kind: type) -> list[str]:
+    return [name for name, member in vars(kind).items() if isinstance(member, property)]
+
+
+def _remove_property(module: ModuleType, name: str, slot: Slot) -> None:
+    if (value := slot.get()) is not _DELETED:
+        vars(module)[name] = value
+    kind: Any = type(module)
+    delattr(kind, name)
+    slot.holders.add(0)  # a rewritten call that is still running must go through the module
+    if not _isolated(kind):
+        module.__class__ = kind._fxtl_base

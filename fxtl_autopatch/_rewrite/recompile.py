@@ -1,0 +1,146 @@
+"""Recompiles one function from its source, with edits, keeping all else about it.
+
+The function object stays and only its `__code__` is swapped. So its identity, its aliases, its
+file and its line numbers survive, and Dynamo's rules depend on each of those.
+"""
+
+import __future__
+
+import ast
+import inspect
+from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType
+from weakref import WeakKeyDictionary
+
+from .._errors import Unfamiliar
+from .functions import nested_code
+from .source import Source, last_line
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class Edit:
+    def __init__(self, expected: str, apply: Callable[[Definition, Source], int]) -> None:
+        self.expected = expected  # the code that it looks for
+        self.apply = apply  # changes a definition in place, and returns the number of changes
+
+
+# Several patches may edit one function, and each can be taken back on its own.
+_history: WeakKeyDictionary[FunctionType, tuple[CodeType, list[Edit]]] = WeakKeyDictionary()
+
+
+def edit_in_place(function: FunctionType, source: Source, edits: Sequence[Edit]) -> list[Edit]:
+    """Apply `edits`, and return those that found something to change."""
+    original, earlier = _history.get(function, (function.__code__, []))
+    definition = source.trees.pop(function, None) or edited(function, source, earlier)
+    made = [edit for edit in edits if edit.apply(definition, source)]
+    if made:
+        function.__code__ = compiled(function, definition)
+        _history[function] = original, earlier + made
+    source.trees[function] = definition
+    return made
+
+
+def take_back(function: FunctionType, source: Source, edits: Sequence[Edit]) -> None:
+    original, made = _history[function]
+    left = [edit for edit in made if edit not in edits]
+    function.__code__ = compiled(function, edited(function, source, left)) if left else original
+    _history[function] = original, left
+    source.release()
+
+
+def original_code(function: FunctionType) -> CodeType:
+    return _history[function][0] if function in _history else function.__code__
+
+
+def edited(function: FunctionType, source: Source, edits: Sequence[Edit]) -> Definition:
+    """The function's definition as it is in the source, with these edits."""
+    original = original_code(function)
+    definition = _parse(original, source)
+    vars(definition)["code"] = original  # for edits that follow scopes
+    # A hook that instruments code (typeguard's) makes it differ from its source anyway.
+    if source.late and type(source.module.__loader__) is SourceFileLoader:
+        _check_same(original, compiled(function, definition))
+    for edit in edits:
+        edit.apply(definition, source)
+    return definition
+
+
+def compiled(function: FunctionType, definition: Definition) -> CodeType:
+    original = original_code(function)
+    qualname = getattr(original, "co_qualname", None) or _guess_qualname(function)
+    code = _compile(definition, original, qualname)
+    if _signature(code) != _signature(original):
+        raise Unfamiliar(f"{qualname}() does not match its source")
+    return code
+
+
+def _guess_qualname(function: FunctionType) -> str:
+    """For Python 3.10, where code has no qualified name and `wraps` overwrites the function's."""
+    name = function.__code__.co_name
+    if function.__qualname__.rpartition(".")[2] == name and not hasattr(function, "__wrapped__"):
+        return function.__qualname__
+    return f"_.<locals>.{name}"
+
+
+def _parse(code: CodeType, source: Source) -> Definition:
+    """Parse just this function: parsing whole modules would slow `import torch` by a fifth."""
+    lines, first = source.lines, code.co_firstlineno
+    if code.co_name == "<lambda>":
+        raise Unfamiliar(f"the lambda on line {first} cannot be rewritten")
+    if first <= len(lines):
+        indent = len(lines[first - 1]) - len(lines[first - 1].lstrip())
+        last = last_line(code)
+        while last < len(lines) and not lines[last][: indent + 1].strip(" \t)"):
+            last += 1
+        # Blank lines keep the line numbers, and `if 1:` lets the indentation stay.
+        lead = "\n" * (first - 2) + "if 1:\n" if indent else "\n" * (first - 1)
+        try:
+            node = ast.parse(lead + "\n".join(lines[first - 1 : last])).body[0]
+        except (SyntaxError, IndexError):  # a string that is indented less than the code
+            block = inspect.getblock([line + "\n" for line in lines[first - 1 :]])
+            node = ast.parse(lead + "".join(block)).body[0]
+        if indent and isinstance(node, ast.If):
+            node = node.body[0]
+        if isinstance(node, Definition) and node.name == code.co_name:
+            return node
+    raise Unfamiliar(f"{code.co_name}() is not on line {first} of its source")
+
+
+def _compile(definition: Definition, original: CodeType, qualname: str) -> CodeType:
+    """Compile inside empty copies of the enclosing scopes, for closures, super() and mangling."""
+    path = qualname.replace(".<locals>", "()").split(".")[:-1]
+    cells = ", ".join(name for name in original.co_freevars if name != "__class__")
+    scaffold = ""
+    for depth, scope in enumerate(path):
+        header = f"def {scope[:-2]}({cells})" if scope.endswith("()") else f"class {scope}"
+        scaffold += f"{' ' * depth}{header}:\n"
+    tree = ast.parse(f"{scaffold}{' ' * len(path)}pass")
+    body = tree.body
+    for _ in path:
+        body = body[0].body  # type: ignore[attr-defined]
+    body[0] = definition
+    flags = original.co_flags & __future__.annotations.compiler_flag
+    compiled = compile(tree, original.co_filename, "exec", flags, dont_inherit=True)
+    return next(
+        code
+        for code in nested_code(compiled)
+        if (code.co_name, code.co_firstlineno) == (original.co_name, original.co_firstlineno)
+    )
+
+
+def _signature(code: CodeType) -> tuple[object, ...]:
+    kind = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], code.co_freevars, kind
+
+
+def _check_same(loaded: CodeType, from_source: CodeType) -> None:
+    def contents(code: CodeType) -> list[object]:
+        return [
+            (inner.co_names, [c for c in inner.co_consts if type(c) in (bool, int, bytes)])
+            for inner in nested_code(code)
+        ]
+
+    if contents(loaded) != contents(from_source):
+        raise Unfamiliar(f"{loaded.co_name}() has changed on disk since it was imported")

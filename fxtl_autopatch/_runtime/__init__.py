@@ -1,0 +1,1 @@
+"""Catches imports, applies the patches, and tells the outcome."""

@@ -1,0 +1,224 @@
+"""Applies each patch whole or not at all, and records the outcome."""
+
+import importlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+
+from .._errors import NotNeeded, PatchError, Unfamiliar, warn
+from .._patches import LIFETIMES, PATCHES, TARGETS
+from .._rewrite.source import Source
+from .._rewrite.target import Target, Version
+from .._torch import skipped_frames
+from . import settings
+
+# All but the opt-in patches that are off, of which nothing is to be seen.
+WANTED = [name for name in PATCHES if not PATCHES[name].opt_in or name in settings.ENABLED]
+
+Step = Callable[[Target], None]
+
+# Guards the records below. Nothing is imported, and no user code runs, while it is held.
+_lock = threading.RLock()
+_seen: dict[str, ModuleType] = {}
+_applied: dict[str, list[Target]] = {name: [] for name in PATCHES}
+_not_needed: dict[str, dict[str, str]] = {name: {} for name in PATCHES}
+_off: dict[str, tuple[str, str]] = {}
+
+
+def outcome(name: str) -> tuple[str, str]:
+    """A patch's state, and the reason for it."""
+    if name in _off:
+        return _off[name]
+    waiting = [m for m in PATCHES[name].modules if m not in _seen and m not in _not_needed[name]]
+    if _applied[name]:
+        return "applied", f"more follows when {', '.join(waiting)} is imported" if waiting else ""
+    if waiting:
+        return "pending", f"waits for {', '.join(waiting)} to be imported"
+    reasons = _not_needed[name]
+    return "not_needed", next((reasons[m] for m in PATCHES[name].modules if m in reasons), "")
+
+
+def applied(name: str) -> list[Target]:
+    """What a patch has done, module by module."""
+    found = list(_applied[name])
+    for target in found:
+        found += target.others
+    return found
+
+
+def _torch_version() -> Version:
+    text = importlib.import_module("torch.version").__version__
+    major, minor = re.findall(r"\d+", text)[:2]
+    return int(major), int(minor)
+
+
+def _active(module: str) -> list[str]:
+    return [name for name in TARGETS.get(module, ()) if name in WANTED and name not in _off]
+
+
+def patch(module: ModuleType, *, late: bool) -> None:
+    """Run every patch's step for `module`. `late` means that the module may be in use."""
+    source = Source(module, late=late)
+    with skipped_frames.outside_dynamo():
+        try:
+            for name in _active(module.__name__):
+                if reason := _attempt(name, source, _run_step):
+                    _not_needed[name][module.__name__] = reason
+        finally:
+            source.release()
+        _seen[module.__name__] = module
+        skipped_frames.hide_package()
+    if settings.STRICT:
+        raise_failures()
+
+
+def _attempt(name: str, source: Source, run: Callable[[str, Step, Source, Version], None]) -> str:
+    """Run a step, and fail the patch if it goes wrong. Returns why it is not needed, if so."""
+    module, entry = source.module.__name__, PATCHES[name]
+    try:
+        code = importlib.import_module(f"fxtl_autopatch._patches.{entry.folder}.{name}")
+        run(name, getattr(code, entry.modules[module]), source, _torch_version())
+    except NotNeeded as reason:
+        settings.debug(f"{name}: not needed in {module}: {reason}")
+        return str(reason)
+    except Unfamiliar as cause:
+        _fail(name, f"{module}: {cause}")
+    except Exception as error:
+        _fail(name, f"{module}: {type(error).__name__}: {error}")
+    return ""
+
+
+def _run_step(name: str, step: Step, source: Source, version: Version) -> None:
+    target = Target(source, version)
+    with _lock:
+        if name in _off or any(earlier.module is target.module for earlier in _applied[name]):
+            return
+        try:
+            step(target)
+        except BaseException:
+            target.undo()
+            raise
+        for other in target.others:
+            other.source.release()
+        _applied[name].append(target)
+    settings.debug(f"{name}: applied to {target.module.__name__}{' (late)' if source.late else ''}")
+
+
+def _fail(name: str, cause: str) -> None:
+    with _lock:
+        dropped = _turn_off(name, "failed", cause)
+    if dropped and not settings.STRICT:
+        also = f" Left out with it: {', '.join(dropped[1:])}." if dropped[1:] else ""
+        warn(f"{_describe_failure(name)} PyTorch's own behaviour stays.{also}")
+
+
+def _turn_off(name: str, state: str, reason: str) -> list[str]:
+    """Take back a patch and those that are unsafe without it. Returns their names."""
+    if name in _off or name not in WANTED or outcome(name)[0] == "not_needed":
+        return []
+    _off[name] = state, reason
+    settings.debug(f"{name}: {state}: {reason}")
+    dropped = [name]
+    for other, entry in PATCHES.items():
+        if name in entry.needs:
+            dropped += _turn_off(other, state, f"unsafe without {name}")
+    while _applied[name]:
+        _applied[name].pop().undo()
+    return dropped
+
+
+def _describe_failure(name: str) -> str:
+    # torch.__version__ is set late in torch's own import.
+    modules = (sys.modules.get("torch"), sys.modules.get("torch.version"))
+    version = next((m.__version__ for m in modules if m and "__version__" in vars(m)), "(unknown)")
+    return f"patch {name} cannot apply to torch {version}: {_off[name][1]}."
+
+
+def raise_failures() -> None:
+    if failed := [name for name, (state, _) in _off.items() if state == "failed"]:
+        raise PatchError(
+            "fxtl_autopatch: "
+            + " ".join(map(_describe_failure, failed))
+            + " Upgrade fxtl_autopatch, go back to the torch you had, or do without: "
+            + f"FXTL_DISABLE={','.join(failed)}"
+        )
+
+
+def forget(module: ModuleType) -> bool:
+    """Before a reload, take back what was done to `module`. Returns whether this is a reload."""
+    with _lock:
+        if _seen.get(module.__name__) is not module:
+            return False
+        for name in reversed(TARGETS.get(module.__name__, ())):
+            for target in [t for t in _applied[name] if t.module is module]:
+                _applied[name].remove(target)
+                target.undo()
+        return True
+
+
+def catch_up() -> None:
+    """Patch the targets that were imported past the finder."""
+    for name in TARGETS:
+        module = sys.modules.get(name)
+        # A lazily loaded module has a class of its own, and would be loaded by a mere look.
+        if module is None or _seen.get(name) is module or type(module).__name__ == "_LazyModule":
+            continue
+        if not getattr(getattr(module, "__spec__", None), "_initializing", False):
+            patch(module, late=True)
+
+
+def import_targets() -> None:
+    """Import every target, so that no outcome is left pending."""
+    for module in filter(_active, TARGETS):
+        try:
+            importlib.import_module(module)
+        except PatchError:
+            raise
+        except Exception as error:
+            _without(module, error)
+    catch_up()
+    if settings.STRICT:
+        raise_failures()
+
+
+def rehearse() -> None:
+    """Raise if a patch will not fit a module that is yet to be imported. None is imported, since
+    that would start compile workers and fix settings that the program has yet to make."""
+    from .._rewrite.rehearsal import Rehearsal, outline
+
+    for module in [module for module in TARGETS if module not in _seen and _active(module)]:
+        try:
+            source = Source(outline(module))
+        except Exception as error:
+            _without(module, error)
+            continue
+        for name in _active(module):
+            _attempt(name, source, lambda _, step, *where: step(Rehearsal(*where)))
+    raise_failures()
+
+
+def _without(module: str, error: Exception) -> None:
+    missing = isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name))
+    version = _torch_version()
+    first, gone = LIFETIMES.get(module, (None, None))
+    for name in _active(module):
+        if missing and not module.startswith("torch"):
+            _not_needed[name][module] = f"{module} is not installed"
+        elif missing and ((first and version < first) or (gone and version >= gone)):
+            _not_needed[name][module] = f"this torch has no {module}"
+        else:
+            _fail(name, f"{module} cannot be imported: {error}")
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
+for _name in sorted(settings.DISABLED):
+    _turn_off(_name, "disabled", "named in FXTL_DISABLE")

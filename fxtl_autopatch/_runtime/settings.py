@@ -1,0 +1,77 @@
+"""The FXTL_* environment variables, read once, when torch is first imported."""
+
+import os
+import re
+import sys
+from collections.abc import Collection
+
+from .. import _PADDING, _YES
+from .._errors import warn
+from .._patches import PATCHES
+
+_NO = ("", "0", "false", "no", "off")
+_VARIABLES = ("DISABLE", "ENABLE", "STRICT", "DEBUG", "RACES", "REPORT")
+OPT_IN = [name for name in PATCHES if PATCHES[name].opt_in]
+
+
+def _text(variable: str) -> str:
+    return os.environ.get(variable, "").strip(_PADDING).lower()
+
+
+def _switch(variable: str) -> bool:
+    word = _text(variable)
+    if word not in _YES + _NO:
+        warn(f"{variable}={word!r} is taken as off. Use {'/'.join(_YES)} or {'/'.join(_NO[1:])}.")
+    return word in _YES
+
+
+def patch_names(text: str) -> list[str]:
+    """The words of a list as people type it: `fx-flag; "stance"` as well as `fx_flag,stance`."""
+    return re.findall(r"[^\s,;'\"]+", text.lower().replace("-", "_"))
+
+
+def _patches(variable: str, known: Collection[str], everything: tuple[str, ...]) -> frozenset[str]:
+    words = patch_names(_text(variable))
+    if _text(variable) in _NO:
+        return frozenset()
+    if set(words) & set(everything):
+        return frozenset(known)
+    if unknown := [word for word in words if word not in PATCHES]:
+        warn(
+            f"{variable} names no such patch: {', '.join(unknown)}. "
+            f"The {'opt-in ' if known is OPT_IN else ''}patches are: {', '.join(known)}."
+        )
+    return frozenset(words).intersection(known)
+
+
+def _races() -> str:
+    word = _text("FXTL_RACES")
+    if word not in ("warn", "raise", *_YES, *_NO):
+        warn(f"FXTL_RACES={word!r} is taken as warn. Use warn, raise or off.")
+    return "off" if word in _NO[1:] else "raise" if word == "raise" else "warn"
+
+
+def _check_names() -> None:
+    known = [f"FXTL_{name}" for name in _VARIABLES]
+    for name in os.environ:
+        # FXTL_ENVIRONMENTS belongs to the project's own CI scripts.
+        if name.upper().startswith("FXTL_") and name not in (*known, "FXTL_ENVIRONMENTS"):
+            from difflib import get_close_matches
+
+            (nearest,) = get_close_matches(name.upper(), known, n=1, cutoff=0)
+            warn(f"{name} is no setting, and is ignored. Did you mean {nearest}?")
+
+
+_check_names()
+# A plain FXTL_DISABLE=1 counts at start-up only. By now the finder is there, or nobody reads this.
+DISABLED = frozenset() if _text("FXTL_DISABLE") in _YES else _patches("FXTL_DISABLE", PATCHES, ())
+ENABLED = _patches("FXTL_ENABLE", OPT_IN, ("all",)) - DISABLED
+STRICT = _switch("FXTL_STRICT")
+DEBUG = _switch("FXTL_DEBUG")
+REPORT = _switch("FXTL_REPORT")
+RACES = _races()
+
+
+def debug(message: str) -> None:
+    if DEBUG and sys.stderr is not None:
+        print(f"fxtl_autopatch[{os.getpid()}]: {message}", file=sys.stderr)

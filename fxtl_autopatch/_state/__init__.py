@@ -1,0 +1,1 @@
+"""Where per-thread values live. Knows nothing of torch."""

@@ -1,0 +1,127 @@
+"""Replaces a function of a module or a class for the calling thread alone."""
+
+import builtins
+import functools
+import importlib
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from . import holds
+from .slots import Slot
+from .threads import current
+
+# The id of each dispatcher, and what tells the function that it stands for in this thread.
+_dispatchers: dict[int, Callable[[], Any]] = {}
+
+
+def behind(value: Any) -> Any:
+    """The function that this thread would reach through `value`, if that is a dispatcher."""
+    return _dispatchers[id(value)]() if id(value) in _dispatchers else value
+
+
+class _View:
+    """Reads like the module. An assignment is this thread's own, until it is taken back."""
+
+    _module: Any
+    _slots: dict[str, Slot]
+
+    def __init__(self, module: Any) -> None:
+        vars(self).update(_module=module, _slots={})
+
+    def __getattr__(self, name: str) -> Any:
+        own = self._slots[name].get() if name in self._slots else None
+        return own or self._shared(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        slot, key, holder = self._slots.setdefault(name, Slot()), self._key(name), id(current())
+        if value is self._shared(name):
+            slot.set(None)
+            holds.release(key, (holder, name))
+        else:
+            holds.hold(key, (holder, name), functools.partial(self._prepare, name))
+            slot.set(value)
+
+    def _shared(self, name: str) -> Any:
+        namespace = vars(self._module)
+        value = namespace[name] if name in namespace else getattr(self._module, name)
+        return value.__wrapped__ if id(value) in _dispatchers else value
+
+    def _key(self, name: str) -> Any:
+        raise NotImplementedError
+
+    def _prepare(self, name: str) -> holds.Change:
+        raise NotImplementedError
+
+
+class _ByProperty(_View):
+    """The module's class gets properties, so other threads never see anything but the original."""
+
+    def _key(self, name: str) -> Any:
+        return self
+
+    def _prepare(self, name: str) -> holds.Change:
+        return holds.assignment(self._module, "__class__", _with_properties(self))
+
+
+@functools.cache
+def _with_properties(view: _View) -> type:
+    def member(name: str) -> property:
+        def get(module: ModuleType) -> Any:
+            if name not in vars(module):
+                raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+            return getattr(view, name)
+
+        return property(
+            get,
+            lambda module, value: vars(module).__setitem__(name, value),
+            lambda module: vars(module).__delitem__(name),
+        )
+
+    members: dict[str, Any] = {n: member(n) for n in vars(view._module) if n[0] != "_"}
+    # cloudpickle and dill know modules by their exact type.
+    members["__reduce__"] = lambda module: (importlib.import_module, (module.__name__,))
+    return type("module", (type(view._module),), members)
+
+
+class _ByDispatcher(_View):
+    """For names that are looked up in the module's dict, past any property.
+
+    While any thread has its own function, the dict holds a plain one that asks who is calling.
+    """
+
+    swaps = 0  # how often a dispatcher has gone in or out
+
+    def _key(self, name: str) -> Any:
+        return self, name
+
+    def _prepare(self, name: str) -> holds.Change:
+        dispatcher = _dispatcher(self._slots[name], self._shared(name))
+        make, take_back = holds.assignment(self._module, name, dispatcher)
+
+        def noted(change: Callable[[], object]) -> None:
+            vars(self)["swaps"] = self.swaps + 1
+            change()
+
+        return functools.partial(noted, make), functools.partial(noted, take_back)
+
+
+# Always the same object, so that a guard on it goes on passing.
+@functools.cache
+def _dispatcher(slot: Slot, original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (slot.get() or original)(*args, **kwargs)
+
+    _dispatchers[id(dispatch)] = lambda: slot.get() or original
+    return dispatch
+
+
+@functools.cache
+def view_of(owner: Any) -> Any:
+    return _ByDispatcher(owner)
+
+
+BUILTINS = view_of(builtins)
+MATH: Any = _ByProperty(math)

@@ -1,0 +1,97 @@
+"""Values that each thread holds for itself."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from .threads import Values, local
+
+
+class Tally:
+    """Counts how often a thread was kept from another's state."""
+
+    __slots__ = ("meetings",)
+
+    def __init__(self) -> None:
+        self.meetings = 0
+
+
+class Slot(Tally):
+    """A value that starts as `shared` in every thread."""
+
+    __slots__ = ("holders", "shared")
+
+    def __init__(self, shared: Any = None) -> None:
+        super().__init__()
+        self.shared = shared
+        # Who holds another value. While that is nobody, a read need not ask which thread it is.
+        self.holders: set[object] = set()
+
+    def get(self) -> Any:
+        if self.holders:
+            values = local.values
+            if self in values:
+                return values[self]
+            self.meetings += 1
+        return self.shared
+
+    def set(self, value: Any) -> None:
+        if value is not self.shared:
+            values = local.values
+            self.holders.add(id(values))
+            values[self] = value
+        elif self.holders:
+            values = local.values
+            values.pop(self, None)
+            self.holders.discard(id(values))
+
+    def take_over(self, value: Any, *, late: bool) -> None:
+        """Start from a global's value. Found late, it may be that of another thread's block."""
+        if not late:
+            self.set(value)
+
+
+class MutableSlot(Slot):
+    """A slot for an object that is changed in place: each thread makes its own.
+
+    A helper thread starts with `for_helper(the object)`, or makes its own if that is None.
+    """
+
+    __slots__ = ("for_helper", "make")
+
+    def __init__(
+        self, make: Callable[[], Any], for_helper: Callable[[Any], Any] | None = copy.copy
+    ) -> None:
+        super().__init__()
+        self.make, self.for_helper = make, for_helper
+
+    def get(self) -> Any:
+        values = local.values
+        if self not in values:
+            values[self] = self.make()
+        return values[self]
+
+    def set(self, value: Any) -> None:
+        local.values[self] = value
+
+    def take_over(self, value: Any, *, late: bool) -> None:
+        self.set(value)
+
+
+def copy_for_helper(values: Values) -> Values:
+    """What a thread that works for the owner of `values` starts with. It writes to its copy."""
+    copied = values.copy()
+    for key, value in list(copied.items()):
+        if type(key) is MutableSlot:
+            if key.for_helper is None:
+                del copied[key]
+            else:
+                copied[key] = key.for_helper(value)
+    return copied
+
+
+def discard(values: Values) -> None:
+    """Say that a helper's copy is no longer in use, so that reads take the quick path again."""
+    for key in list(values):
+        if isinstance(key, Slot):
+            key.holders.discard(id(values))

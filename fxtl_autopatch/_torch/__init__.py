@@ -1,0 +1,1 @@
+"""What several patches know of torch."""

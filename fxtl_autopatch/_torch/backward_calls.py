@@ -1,0 +1,82 @@
+"""Tells an autograd thread which call of backward it is working for."""
+
+import contextvars
+from threading import Thread
+from typing import Any
+
+import torch
+
+from .._state.slots import copy_for_helper, discard
+from .._state.threads import CALLERS_CONTEXT, Values, get_ident, local
+from .compile_locks import DYNAMO
+
+_KEY = "fxtl_autopatch"
+_C = torch._C
+# The engine carries this store along with each task. Before an entry could be removed, references
+# to one were miscounted, so there a hook on the first nodes tells whose task it is.
+_CARRIED = hasattr(_C, "_remove_obj_from_tls")
+
+_by_task: dict[int, "BackwardCall"] = {}
+
+
+class BackwardCall:
+    def __init__(self, outputs: Any) -> None:
+        self.thread, self.values = get_ident(), local.values
+        # The caller goes on to run the CPU's nodes, and what it does there is its own business.
+        self.snapshot, self.context = self.values.copy(), contextvars.copy_context()
+        self.helpers: dict[int, Values] = {}
+        # A device's thread may be waiting for the compile lock, so its holder must not need one.
+        self.kept_here = DYNAMO.is_mine() and _C._is_multithreading_enabled()
+        if self.kept_here:
+            _C._set_multithreading_enabled(False)
+        if _CARRIED:
+            self.outer = _current()
+            _C._stash_obj_in_tls(_KEY, self)
+        else:
+            self.task, self.hooks = -1, []
+            # Compiled autograd, which would trace a hook, uses no other threads.
+            if _C._is_multithreading_enabled() and type(outputs) is tuple:
+                with _C.DisableTorchFunction():
+                    roots = [getattr(o, "grad_fn", None) or getattr(o, "node", 0) for o in outputs]
+                self.hooks = [root.register_prehook(self._claim) for root in roots if root]
+
+    def _claim(self, gradients: object) -> None:
+        if self.task == -1:
+            self.task = _C._current_graph_task_id()
+            _by_task.setdefault(self.task, self)
+
+    def end(self) -> None:
+        if self.kept_here:
+            _C._set_multithreading_enabled(True)
+        if not _CARRIED:
+            for hook in self.hooks:
+                hook.remove()
+            _by_task.pop(self.task, None)
+        elif self.outer is None:
+            _C._remove_obj_from_tls(_KEY)
+        else:
+            _C._stash_obj_in_tls(_KEY, self.outer)
+        for values in self.helpers.values():
+            discard(values)
+
+    def values_here(self) -> Values:
+        thread = get_ident()
+        if thread == self.thread:
+            return self.values  # type: ignore[no-any-return]
+        if thread not in self.helpers:
+            self.helpers[thread] = {CALLERS_CONTEXT: self.context} | copy_for_helper(self.snapshot)
+        return self.helpers[thread]
+
+
+def _current() -> BackwardCall | None:
+    if _CARRIED:
+        return _C._get_obj_in_tls(_KEY) if _C._is_key_in_tls(_KEY) else None
+    return _by_task.get(_C._current_graph_task_id())
+
+
+def values_of_task(thread: Thread | None) -> Values | None:
+    """For a thread of the engine's: its copy of the values of the thread that called backward."""
+    if thread is not None:
+        return None
+    call = _current()
+    return None if call is None else call.values_here()

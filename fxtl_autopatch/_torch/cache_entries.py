@@ -1,0 +1,96 @@
+"""Dynamo's cache of compiled frames, as seen from its frame callback.
+
+The callback can make a frame run compiled code only by returning a new cache entry, and entries
+cannot be removed. So to run an existing graph it returns a one-shot entry: the same code, under a
+guard that never passes. Those are kept from Dynamo's sight, so that they count against no limit.
+"""
+
+import dataclasses
+import sys
+import weakref
+from operator import attrgetter
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from .._state.threads import owner
+
+_FIELDS = ("code", "compile_id", "backend", "trace_annotation", "check_fn", "guard_manager")
+
+# The thread and code of each frame in the callback. C++ has a bare pointer to that code's cache.
+in_callback: dict[object, tuple[int, CodeType]] = {}
+# Every compile whose cache is still there.
+compiles: "weakref.WeakValueDictionary[int, Compile]" = weakref.WeakValueDictionary()
+
+
+def _manager_field(holder: Any) -> str:
+    return "guard_manager" if hasattr(holder, "guard_manager") else "check_fn"
+
+
+def is_one_shot(entry: Any) -> bool:
+    return hasattr(getattr(entry, _manager_field(entry)), "_fxtl_one_shot")
+
+
+def real_entries(code: CodeType) -> list[Any]:
+    """Copies of the entries, linked as Dynamo expects. Another thread may free an original."""
+    entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)
+    if not entries:
+        return []
+    fields = [field for field in _FIELDS if hasattr(type(entries[0]), field)]
+    rows = list(map(attrgetter(*fields), entries))  # no bytecode runs, so no other thread does
+    copies = [SimpleNamespace(**dict(zip(fields, row, strict=True)), next=None) for row in rows]
+    copies = [copy for copy in copies if not is_one_shot(copy)]
+    for copy, following in zip(copies, copies[1:], strict=False):
+        copy.next = following
+    return copies
+
+
+class Compile:
+    """The result of compiling a frame. It keeps neither the code nor its guards alive."""
+
+    def __init__(self, result: Any, frame_code: CodeType, backend: object, region: int) -> None:
+        guarded = getattr(result, "guarded_code", result)  # older versions return it bare
+        self.frame_code, self.region, self.thread = weakref.ref(frame_code), region, owner()
+        self._field = _manager_field(guarded)
+        self._manager = weakref.ref(getattr(guarded, self._field))
+        self._code, self._unfiled = weakref.ref(guarded.code), weakref.ref(guarded)
+        self._guarded = dataclasses.replace(guarded, **{"code": None, self._field: None})
+        self._result = result is not guarded and dataclasses.replace(result, guarded_code=None)
+        try:
+            self._backend: Any = weakref.ref(backend)
+        except TypeError:
+            self._backend = lambda: backend
+
+    def is_gone(self) -> bool:
+        # C++ files a result only after the lock is free, and holds it until the frame has run.
+        filed = getattr(self._manager(), "cache_entry", None) is not None
+        return not filed and self._unfiled() is None
+
+    def serves(self, frame_locals: dict[str, Any], backend: object, region: int) -> bool:
+        own, manager = self._backend(), self._manager()
+        return (
+            self.region in (region, -1)
+            and (own is backend or (type(own) is type(backend) and own == backend))
+            and manager is not None
+            and not self.is_gone()
+            and bool(getattr(manager, "check", manager)(frame_locals))
+        )
+
+    def one_shot(self) -> Any:
+        """What the callback returns in order to run this code once, or None if it is gone."""
+        if (code := self._code()) is None:
+            return None
+        guarded = dataclasses.replace(self._guarded, **{"code": code, self._field: _never()})
+        return dataclasses.replace(self._result, guarded_code=guarded) if self._result else guarded
+
+
+def _never() -> Any:
+    guards: Any = sys.modules["torch._dynamo.guards"]
+    manager = (getattr(guards, "GuardManagerWrapper", None) or guards.GuardManager)()
+    manager._fxtl_one_shot = True
+    if hasattr(guards, "DeletedGuardManagerWrapper"):
+        manager.root = None  # as in an invalidated entry, which a look-up passes at no cost
+    else:
+        manager.root.add_equals_match_guard(0, ["a one-shot entry from fxtl_autopatch"])
+    return manager

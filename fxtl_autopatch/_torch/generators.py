@@ -1,0 +1,16 @@
+"""Torch's random generators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# Whether the thread_seeds patch has given each thread a CPU generator of its own.
+per_thread = False
+
+
+def moved(read_state: Callable[[], Any], since: Any) -> bool:
+    """Whether a generator has left that state. No mode or transform sees the comparison."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with torch._C._DisableFuncTorch():
+            return not torch.equal(read_state(), since)

@@ -1,0 +1,70 @@
+"""Keeps Dynamo from compiling or tracing this package's own functions.
+
+Inside a compiled call, Dynamo is offered every Python frame. Ours would count as compiles, and
+would trip `fullgraph=True` and the `fail_on_recompile` stance.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .._rewrite.functions import nested_code, reachable_functions
+
+_HOME = os.path.dirname(os.path.dirname(__file__))
+# Not `_races`, whose functions are there to be compiled.
+_FOLDERS = ("_patches", "_rewrite", "_runtime", "_state", "_torch")
+_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in _FOLDERS)
+
+_hidden: set[str] = set()
+
+
+def _eval_frame() -> Any:
+    return sys.modules.get("torch._C._dynamo.eval_frame")
+
+
+@contextmanager
+def outside_dynamo() -> Iterator[None]:
+    """For patching, since a compiled function can set off an import."""
+    set_callback = getattr(_eval_frame(), "set_eval_frame", lambda callback: None)
+    callback = set_callback(None)
+    try:
+        yield
+    finally:
+        set_callback(callback)
+
+
+def hide_package() -> None:
+    """Hide the modules that have been loaded so far, once Dynamo has been."""
+    api, rules = _eval_frame(), sys.modules.get("torch._dynamo.trace_rules")
+    if api is None or rules is None:
+        return
+    if "rules" not in _hidden and hasattr(rules, "_recompile_re") and "SKIP_DIRS" in vars(rules):
+        _hidden.add("rules")
+        rules.SKIP_DIRS.extend(os.path.join(_HOME, folder, "") for folder in _FOLDERS)
+        rules._recompile_re()
+    for name in ["fxtl_autopatch", *_submodules("fxtl_autopatch")]:
+        if name not in _hidden:
+            _hidden.add(name)
+            for function in reachable_functions(sys.modules[name]):
+                for code in nested_code(function.__code__):
+                    _skip(api, code)
+
+
+def _submodules(package: str) -> Iterator[str]:
+    """A submodule becomes an attribute of its package once it has been run."""
+    for attribute in list(vars(sys.modules[package])):
+        name = f"{package}.{attribute}"
+        if name.startswith(_PREFIXES) and name in sys.modules:
+            yield name
+            if hasattr(sys.modules[name], "__path__"):
+                yield from _submodules(name)
+
+
+def _skip(api: Any, code: object) -> None:
+    if hasattr(api, "set_code_exec_strategy"):
+        action = api._FrameAction
+        api.set_code_exec_strategy(code, api._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    elif hasattr(api, "skip_code"):
+        api.skip_code(code)

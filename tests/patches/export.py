@@ -1,0 +1,156 @@
+"""Further races with torch.export."""
+
+import io
+import math
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._export.serde.serialize import GraphModuleDeserializer
+
+from fxtl_autopatch._races import work
+from fxtl_autopatch._races.export import (
+    Plain,
+    decomposing,
+    export_strictly,
+    overrides_builtins,
+)
+from fxtl_autopatch._races.harness import (
+    Counting,
+    Gate,
+    Skip,
+    Worker,
+    crossed,
+    during,
+    expect,
+    same,
+    scenario,
+    start,
+    targets,
+)
+from fxtl_autopatch._races.work import Net, X, expect_healthy, warm
+
+
+@scenario("export_state")
+def export_outlasts_compile() -> None:
+    crossed(work.backend, work.export)
+    expect_healthy()
+
+
+@scenario("export_state")
+def strict_export_during_compile() -> None:
+    gate, net = Gate(), Net()
+    strict = lambda: torch.export.export(net, (X,), strict=True)  # noqa: E731
+    program = during(gate, work.backend(gate), strict, may_wait=True)[1]
+    expect(same(program.module()(X), net(X)), "the exported program is wrong")
+    expect_healthy()
+
+
+@scenario("export_state")
+def overlapping_loads() -> None:
+    net, saved, gate = Net(), io.BytesIO(), Gate()
+    torch.export.save(torch.export.export(net, (X,), strict=False), saved)
+    stock = GraphModuleDeserializer.deserialize_graph
+
+    def paused(*args: Any) -> Any:
+        gate.stop()
+        return stock(*args)
+
+    def load() -> Any:
+        return torch.export.load(io.BytesIO(saved.getvalue()))
+
+    with mock.patch.object(GraphModuleDeserializer, "deserialize_graph", paused):
+        programs = during(gate, load, load)
+    expect(all(same(p.module()(X), net(X)) for p in programs), "a loaded program is wrong")
+
+
+@scenario("export_state")
+def overlapping_saves() -> None:
+    net, gate, stock = Net(), Gate(), torch.save
+    program = torch.export.export(net, (X,), strict=False)
+
+    def paused(*args: Any, **kwargs: Any) -> Any:
+        gate.stop()
+        return stock(*args, **kwargs)
+
+    def save() -> bytes:
+        torch.export.save(program, saved := io.BytesIO())
+        return saved.getvalue()
+
+    with mock.patch.object(torch, "save", paused):
+        files = during(gate, save, save)
+    programs = [torch.export.load(io.BytesIO(file)) for file in files]
+    expect(all(same(p.module()(X), net(X)) for p in programs), "a saved program is wrong")
+
+
+@scenario("export_state")
+def strict_export_builds_guards_in_its_turn() -> None:
+    manager, turns = torch._dynamo.guards.CheckFunctionManager, []
+    build = manager.compile_check_fn
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        turns.append(torch._dynamo.convert_frame.compile_lock._is_owned())
+        return build(*args, **kwargs)
+
+    manager.compile_check_fn = watched
+    Worker(export_strictly).result()
+    expect(turns and all(turns), "guards, which share a namespace, were built beside a compile")
+
+
+@scenario("export_cache_reset")
+def strict_exports_use_up_no_limit() -> None:
+    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = 2
+    counting = Counting()
+    compiled = torch.compile(Plain(), backend=counting, dynamic=False)
+    compiled(X)
+    Worker(lambda: export_strictly(3)).result()
+    compiled(X[0])
+    expect((len(counting.graphs), len(counting.runs)) == (2, 2), "a call silently ran eagerly")
+
+
+@scenario("export_cache_reset")
+def strict_export_during_first_call() -> None:
+    gate = Gate()
+    counting = Counting(gate)
+    compiled = torch.compile(Plain(), backend=counting)
+    during(gate, lambda: compiled(X), export_strictly, may_wait=True)
+    compiled(X)
+    expect((len(counting.graphs), len(counting.runs)) == (1, 2), "the graph was thrown away")
+
+
+@scenario("export_cache_reset")
+def strict_export_while_another_clears_the_cache() -> None:
+    gate, eval_frame = Gate(), torch._dynamo.eval_frame
+    clear = eval_frame.reset_code
+
+    def clear_slowly(code: Any) -> None:
+        gate.stop()
+        clear(code)
+
+    def export() -> None:
+        torch._dynamo.export(Plain())(X)
+
+    eval_frame.reset_code = clear_slowly
+    first, second = start(export, gate), start(export)
+    gate.opened.set()
+    first.result(), second.result()
+    expect(second.waited, "it used a cache that was being freed")
+
+
+@scenario("export_builtins")
+def warm_math_during_export() -> None:
+    overrides_builtins()
+    if sys.version_info < (3, 11):
+        raise Skip("a limit on Python 3.10")
+    gate = Gate()
+    during(gate, work.export(gate), warm(lambda t: t * math.pow(max(t.shape[-1], 1), 2)))
+
+
+@scenario("export_decompositions")
+def overlapping_run_decompositions() -> None:
+    kernels = dict(torch.ops.aten.linear.default.py_kernels)
+    for program in crossed(decomposing, decomposing):
+        expect("aten.linear.default" in targets(program.graph), "linear was not kept whole")
+    expect(torch.ops.aten.linear.default.py_kernels == kernels, "a kernel table was left changed")
+    expect_healthy()
