@@ -1,10 +1,11 @@
-"""Lists the globals in torch's tracing packages that nobody has looked at yet.
+"""Lists the shared state in torch that nobody has looked at yet.
 
     python .ci/audit_globals.py
 
-Run it with the torch to be reviewed. A global is listed if a function rebinds it, by `global` or
-as `module.name = ...`, and it is neither isolated nor given a reason in reviewed_globals.txt.
-Exit status 1 means that there are some. Objects that are changed in place are not found.
+Run it with the torch to be reviewed. It finds the globals that a function rebinds, and the class
+attributes and module-level containers that a context manager changes. Each is listed unless a patch
+has isolated it or reviewed_globals.txt gives a reason. Exit status 1 means that there are some.
+State in C++ is not found.
 """
 
 import ast
@@ -20,18 +21,15 @@ import torch
 
 import fxtl_autopatch
 
-PACKAGES = (
-    *("_decomp", "_dispatch", "_dynamo", "_export", "_functorch", "_higher_order_ops", "_library"),
-    *("_subclasses", "compiler", "export", "fx", "_guards.py", "_ops.py"),
-    *("utils/_config_module.py", "utils/_python_dispatch.py", "utils/checkpoint.py"),
-)
 HOME = Path(torch.__file__).parent
 REVIEWED = Path(__file__).with_name("reviewed_globals.txt")
 
 
+CHANGING = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "update"}
+
+
 def files() -> Iterator[Path]:
-    for path in (HOME / package for package in PACKAGES):
-        yield from sorted(path.rglob("*.py")) if path.is_dir() else filter(Path.exists, [path])
+    return (file for file in sorted(HOME.rglob("*.py")) if HOME / "testing" not in file.parents)
 
 
 @cache
@@ -51,29 +49,73 @@ def imported_names(tree: ast.Module, package: str) -> dict[str, str]:
     return names
 
 
-def rebound(file: Path) -> Iterator[tuple[str, int]]:
-    """Each global that this file's functions rebind, by its full name, with the line."""
+def is_context_manager(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    decorators = map(ast.unparse, function.decorator_list)
+    return function.name in ("__enter__", "__exit__") or any(
+        "contextmanager" in d for d in decorators
+    )
+
+
+def changed_in_place(node: ast.AST) -> ast.expr | None:
+    """The container or the attribute that this node changes."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        return node.func.value if node.func.attr in CHANGING else None
+    if isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+        return None
+    return (
+        node.value
+        if isinstance(node, ast.Subscript)
+        else node
+        if isinstance(node, ast.Attribute)
+        else None
+    )
+
+
+def module_level(tree: ast.Module) -> set[str]:
+    """The module's classes and objects, but for those that are per thread already."""
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    local = [c.name for c in classes if any("local" in ast.unparse(base) for base in c.bases)]
+    per_thread = re.compile("|".join([r"\blocal\(", "ContextVar", *local]))
+    names = {node.name for node in classes}
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if isinstance(target, ast.Name) and not per_thread.search(ast.unparse(node.value)):
+                names.add(target.id)
+    return names
+
+
+def shared_state(file: Path) -> Iterator[tuple[str, int]]:
+    """Each piece that this file's functions change, by its full name, with the line."""
     text = file.read_text(encoding="utf-8")
-    if not re.search(r"\bglobal\b|(?<!self)\.\w+ [-+|]?= ", text):
+    if not re.search(
+        r"^\s+global |contextmanager|__enter__|^\s+(?!self)[\w.]+\.\w+ [-+|]?= ", text, re.M
+    ):
         return
     parts = file.relative_to(HOME.parent).with_suffix("").parts
     module, tree = ".".join(parts).removesuffix(".__init__"), ast.parse(text)
-    aliases = imported_names(tree, ".".join(parts[:-1]))
+    aliases, own = imported_names(tree, ".".join(parts[:-1])), module_level(tree)
     for function in ast.walk(tree):
         if not isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
             continue
-        nodes = list(ast.walk(function))
+        nodes, manages = list(ast.walk(function)), is_context_manager(function)
         declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
         for node in nodes:
-            if isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
-                continue
             if isinstance(node, ast.Name) and node.id in declared:
-                yield f"{module}.{node.id}", node.lineno
-            elif isinstance(node, ast.Attribute):
-                first, dot, rest = ast.unparse(node.value).partition(".")
-                owner = aliases.get(first, first) + dot + rest
-                if is_module(owner) and not owner.endswith("config"):  # config_patch's business
-                    yield f"{owner}.{node.attr}", node.lineno
+                if not isinstance(node.ctx, ast.Load):
+                    yield f"{module}.{node.id}", node.lineno
+            elif changed := changed_in_place(node):
+                path = ast.unparse(changed)
+                first, dot, rest = path.partition(".")
+                name = aliases.get(first, first) + dot + rest
+                if re.search(r"config\b|[(\[]", name):  # options are config_patch's business
+                    continue
+                if changed is node and is_module(name.rpartition(".")[0]):
+                    yield name, node.lineno
+                elif manages and (first in own or first == "cls" or ".__class__." in path):
+                    yield f"{module}.{path}", node.lineno
+                elif manages and name.startswith("torch."):
+                    yield name, node.lineno
 
 
 def is_isolated(name: str) -> bool:
@@ -94,7 +136,9 @@ def reviewed_patterns() -> list[str]:
 
 def main() -> int:
     fxtl_autopatch.assert_active()
-    found = {name: f"{file.relative_to(HOME)}:{n}" for file in files() for name, n in rebound(file)}
+    found = {
+        name: f"{file.relative_to(HOME)}:{n}" for file in files() for name, n in shared_state(file)
+    }
     patterns = reviewed_patterns()
     shared = [name for name in sorted(found) if not is_isolated(name)]
     new = [name for name in shared if not any(fnmatchcase(name, p) for p in patterns)]

@@ -65,6 +65,21 @@ def prepare(version: str) -> Path:
     return python
 
 
+def older_libraries(python: Path) -> Path:
+    """A folder that holds the Hugging Face libraries as they were about a year before."""
+    folder = CACHE / "older-libraries"
+    packages = ["transformers==4.57.3", "diffusers==0.36.0", "accelerate==1.12.0", "peft==0.18.0"]
+    packages += [
+        "huggingface_hub<1",
+        "tokenizers<=0.23",
+        "requests",
+        "urllib3",
+        "charset_normalizer",
+    ]
+    uv("pip", "install", "--python", python, "--no-deps", "--target", folder, *packages)
+    return folder
+
+
 def _create(build: Build, folder: Path, python: Path) -> None:
     conda = ["micromamba", "create", "--quiet", "--yes", "-c", "conda-forge", "-p", folder]
     conda += [f"python={build.python}", "pip"]

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import version_table
-from environments import BUILDS, ROOT, prepare
+from environments import BUILDS, ROOT, older_libraries, prepare
 
 _preparing = threading.Lock()  # installers share their caches
 
@@ -26,11 +26,12 @@ _preparing = threading.Lock()  # installers share their caches
 def test(version: str, arguments: list[str], folder: Path, *, live: bool) -> bool:
     with _preparing:
         python = prepare(version)
+        older = {"OLDER_LIBRARIES": str(older_libraries(python))} if version == "2.13" else {}
     # Not `python -m pytest`, which would import the checkout instead of the installed wheel.
     commands = [[python.with_name("pytest"), "-q", f"--basetemp={folder / version}", *arguments]]
     if not arguments:
         commands.append([python, ROOT / ".ci" / "audit_globals.py"])
-    env = {**os.environ, "MATRIX_RESULTS": str(folder / f"{version}.json")}
+    env = {**os.environ, **older, "MATRIX_RESULTS": str(folder / f"{version}.json")}
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     pipe = {} if live else {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     runs = [subprocess.run(c, cwd=ROOT, env=env, text=True, check=False, **pipe) for c in commands]  # type: ignore[call-overload]

@@ -13,11 +13,14 @@ _HEAD = """\
 | fixed | Stock PyTorch fails the race. The patch applies and the race is clean. |
 | on | The patch applies. It mends a fault that the others would bring in, so stock passes. |
 | - | Not needed: PyTorch has fixed this itself, or lacks the feature. |
+| not run | The race needs a library that this environment lacks. |
 
 """
 
 
 def _cell(state: str, stock: str, patched: str) -> str:
+    if patched == "skip" and state != "not_needed":
+        return "not run"
     if patched == "fault" or state not in ("applied", "not_needed"):
         return "**FAILS**"
     if state == "not_needed":

@@ -11,10 +11,19 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
-    from ._errors import PatchError, PatchWarning
+    from ._errors import PatchError, PatchWarning, RaceWarning
 
-__all__ = ["PatchError", "PatchWarning", "assert_active", "install", "status"]
+__all__ = [
+    "PatchError",
+    "PatchWarning",
+    "RaceWarning",
+    "assert_active",
+    "install",
+    "report",
+    "status",
+]
 
 _YES = ("1", "true", "yes", "on")
 _PADDING = " \t\r\n'\""
@@ -87,6 +96,16 @@ def status() -> "dict[str, dict[str, str]]":
     return report.status()
 
 
+def report() -> "dict[str, Any]":
+    """How often each patch has kept one thread from another's state, and the races seen.
+
+    The result can be written as JSON. This call does not import torch.
+    """
+    from ._runtime import report
+
+    return report.report()
+
+
 def assert_active() -> None:
     """Import every part of torch that is patched, and raise PatchError unless all went well."""
     from ._runtime import report
@@ -95,7 +114,7 @@ def assert_active() -> None:
 
 
 def __getattr__(name: str) -> object:
-    if name in ("PatchError", "PatchWarning"):
+    if name in ("PatchError", "PatchWarning", "RaceWarning"):
         from . import _errors
 
         return getattr(_errors, name)

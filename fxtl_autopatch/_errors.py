@@ -7,6 +7,10 @@ class PatchWarning(RuntimeWarning):
     """A patch was left out, or a setting was not understood."""
 
 
+class RaceWarning(RuntimeWarning):
+    """A race that is not fixed has happened."""
+
+
 class PatchError(RuntimeError):
     """Protection was demanded (`FXTL_STRICT=1`, `assert_active()`) and cannot be given."""
 
@@ -19,12 +23,12 @@ class Unfamiliar(Exception):
     """The code is not in a shape that we know how to change."""
 
 
-def warn(message: str) -> None:
+def warn(message: str, kind: type[Warning] = PatchWarning) -> None:
     message = f"fxtl_autopatch: {message}"
     try:
-        warnings.warn(message, PatchWarning, stacklevel=1)
-    except PatchWarning:  # `-W error` must not turn our trouble into a failed `import torch`
-        warnings.showwarning(message, PatchWarning, __file__, 0)
+        warnings.warn(message, kind, stacklevel=1)
+    except kind:  # `-W error` must not make this package fail a program that runs on stock
+        warnings.showwarning(message, kind, __file__, 0)
 
 
-PatchWarning.__module__ = PatchError.__module__ = "fxtl_autopatch"
+PatchWarning.__module__ = PatchError.__module__ = RaceWarning.__module__ = "fxtl_autopatch"

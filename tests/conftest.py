@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, run, uv
+from helpers import ROOT, TORCH, python, run, uv
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +40,13 @@ def libraries(tmp_path_factory):
             if "fxtl" not in item.name and not (folder / item.name).exists():
                 (folder / item.name).symlink_to(item)
     return folder
+
+
+@pytest.fixture(scope="session")
+def stand_in_built():
+    """Once, and not in every process that loads it."""
+    if TORCH >= (2, 6):
+        python("import stand_in")
 
 
 class Venv:

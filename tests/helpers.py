@@ -5,10 +5,17 @@ import os
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import version
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMEOUT = 600
+TORCH = tuple(map(int, version("torch").split(".")[:2]))
+
+needs_stand_in = pytest.mark.skipif(TORCH < (2, 6), reason="the stand-in device needs torch 2.6")
+needs_transformers = pytest.mark.skipif(TORCH < (2, 6), reason="transformers needs torch 2.6")
 
 
 def environment(**variables):

@@ -112,7 +112,7 @@ PATCHES = {
     "duplicate_compiles": Patch(
         "compiling",
         "repeated compiles using up the recompile limit",
-        {_CONVERT: "apply"},
+        {_CONVERT: "apply", "torch._dynamo.guards": "invalidation"},
         needs=(),
     ),
     "random_state": Patch(
@@ -136,7 +136,6 @@ PATCHES = {
         "a compile undoing settings that another thread made",
         {
             _CONVERT: "apply",
-            "torch._dynamo.variables.torch": "traced_setter",
             _JOINT: "joint_trace",
             _OLD_JOINT: "joint_trace",
         },
@@ -243,7 +242,7 @@ PATCHES = {
         {"torch.export.exported_program": "apply"},
     ),
     "nested_trace_note": Patch(
-        "tracing",
+        "diagnostics",
         "blaming threads for a real nested trace (adds a note)",
         {_EVAL_FRAME: "apply"},
         needs=("fx_flag", "fx_patcher"),  # or the note would not be true
@@ -300,6 +299,12 @@ PATCHES = {
         "loading",
         "safe_globals() allowing too much, or ending early",
         {_UNPICKLER: "apply"},
+    ),
+    "race_warnings": Patch(
+        "diagnostics",
+        "the races that remain going unnoticed (adds warnings)",
+        {"torch.utils.checkpoint": "checkpoints", "torch": "loads"},
+        needs=(),
     ),
     "cuda_graphs": Patch(
         "gpu",

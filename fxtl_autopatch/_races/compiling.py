@@ -15,6 +15,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from . import work
 from .harness import (
+    METRICS,
     TIMEOUT,
     Counting,
     Enough,
@@ -34,21 +35,21 @@ from .harness import (
 from .work import X, boxed
 
 
-@scenario("first_imports")
+@scenario("first_imports", "partially initialized|deadlock detected")
 def two_threads_import_the_compiler() -> None:
     command = [sys.executable, "-m", f"{__package__}.cold"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=2 * TIMEOUT, check=False)
     expect(done.returncode == 0, done.stderr.strip().rpartition("\n")[2])
 
 
-@scenario("metrics_context")
+@scenario("metrics_context", "another thread's compile")
 def metrics_context_is_not_shared() -> None:
     context, gate = need(torch._dynamo.utils, "get_metrics_context"), Gate()
     busy = during(gate, work.backend(gate), lambda: context().in_progress())[1]
     expect(not busy, "a thread's metrics go into another thread's compile")
 
 
-@scenario("lazy_backward")
+@scenario("lazy_backward", f"compiled twice|{METRICS}")
 def shared_backward_is_compiled_once() -> None:
     gate = Gate()
     counting = Counting(gate)
@@ -61,7 +62,7 @@ def shared_backward_is_compiled_once() -> None:
     expect(len(counting.graphs) == 1, "the backward graph was compiled twice")
 
 
-@scenario("duplicate_compiles")
+@scenario("duplicate_compiles", "compiles for 6 shapes")
 def same_shapes_are_compiled_once() -> None:
     counting = Counting()
     compiled = torch.compile(lambda t: t.sin() * 2, backend=counting, dynamic=False)
@@ -81,7 +82,7 @@ def same_shapes_are_compiled_once() -> None:
     expect((compiles, eager) == (6, 0), f"{compiles} compiles for 6 shapes, {eager} eager calls")
 
 
-@scenario("inductor_lowering")
+@scenario("inductor_lowering", "inside Inductor at once")
 def compile_fx_calls_take_turns() -> None:
     from torch._inductor.compile_fx import compile_fx
 
@@ -107,7 +108,7 @@ def compile_fx_calls_take_turns() -> None:
     crossed(lowering, lowering)
 
 
-@scenario("code_generation")
+@scenario("code_generation", "code is wrong")
 def first_runs_of_one_graph_overlap() -> None:
     gates: list[Gate] = []
 
@@ -135,7 +136,7 @@ def first_runs_of_one_graph_overlap() -> None:
     expect(all(same(result, 1 - 2 * X) for result in results), "the graph's code is wrong")
 
 
-@scenario("shared_parameters")
+@scenario("shared_parameters", "fake parameter")
 def shared_layer_during_aot_trace() -> None:
     gate, layer, graph = Gate(), torch.nn.Linear(4, 4), torch.fx.Graph()
     output = graph.call_module("layer", (graph.placeholder("x"),))
@@ -147,7 +148,7 @@ def shared_layer_during_aot_trace() -> None:
     expect(same(compiled(X)[0], expected.sin()), "the compiled graph is wrong")
 
 
-@scenario("stream_registry")
+@scenario("stream_registry", "another's stream")
 def stream_table_is_not_shared() -> None:
     try:
         table = importlib.import_module("torch._dynamo.graph_bytecode_inputs")
@@ -178,18 +179,18 @@ def setting_survives(holder: Callable[[Gate], Work], change: Work, in_force: Wor
     expect(in_force(), "the setting was undone when the compile ended")
 
 
-@scenario("random_state")
+@scenario("random_state", "drawn twice")
 def torch_draws_during_backend() -> None:
     draws_do_not_repeat(lambda: torch.rand(4).tolist(), work.backend)
 
 
-@scenario("global_settings")
+@scenario("global_settings", "was undone|mix of the legacy and new")
 def matmul_precision_set_during_compile() -> None:
     change = partial(torch.set_float32_matmul_precision, "high")
     setting_survives(work.aot_trace, change, lambda: torch.backends.cuda.matmul.allow_tf32)
 
 
-@scenario("cudagraph_tables")
+@scenario("cudagraph_tables", "no tables")
 def cudagraph_tables_in_a_worker() -> None:
     trees = importlib.import_module("torch._inductor.cudagraph_trees")
     try:

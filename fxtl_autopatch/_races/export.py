@@ -29,7 +29,7 @@ from .harness import (
 from .work import Net, X, expect_healthy, warm
 
 
-@scenario("export_state")
+@scenario("export_state", "found a fake tensor|'NoneType' object is not iterable|empty mode stack")
 def overlapping_exports() -> None:
     wanted = targets(torch.export.export(Net(), (X,), strict=False).graph)
     for program in crossed(work.export, work.export):
@@ -47,7 +47,7 @@ def export_strictly(times: int = 1) -> None:
         expect(same(torch.export.export(Plain(), (X,), strict=True).module()(X), X.sin()), "wrong")
 
 
-@scenario("export_cache_reset")
+@scenario("export_cache_reset", "compiled again")
 def warm_call_after_strict_export() -> None:
     call = warm(Plain())
     Worker(export_strictly).result()
@@ -58,7 +58,7 @@ def overrides_builtins() -> Any:
     return need(sys.modules["torch._export.non_strict_utils"], "_override_builtin_ops")
 
 
-@scenario("export_builtins")
+@scenario("export_builtins", "math.pow and max gave")
 def builtins_during_export() -> None:
     overrides_builtins()
     gate = Gate()
@@ -77,7 +77,7 @@ def builtins_during_export() -> None:
     expect_healthy()
 
 
-@scenario("export_backend_flags")
+@scenario("export_backend_flags", "came back on")
 def backend_flags_after_overlapping_exports() -> None:
     @contextmanager
     def switched_off() -> Iterator[None]:  # alone, so that other faults of export do not hide it
@@ -96,7 +96,7 @@ def decomposing(gate: Gate) -> Work:
     return lambda: program.run_decompositions({torch.ops.aten.relu.default: work.pausing(gate)})
 
 
-@scenario("export_decompositions")
+@scenario("export_decompositions", "was lowered to")
 def make_fx_during_run_decompositions() -> None:
     def lowered() -> list[str]:
         linear = lambda x: torch.nn.functional.linear(x, x)  # noqa: E731
@@ -107,7 +107,7 @@ def make_fx_during_run_decompositions() -> None:
     expect(got == wanted, f"a bystander's graph was lowered to {got}")
 
 
-@scenario("onnx_export")
+@scenario("onnx_export", "in an ONNX export")
 def inference_during_onnx_export() -> None:
     gate = Gate()
 

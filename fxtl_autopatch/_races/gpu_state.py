@@ -19,7 +19,7 @@ def tree_manager() -> Any:
     return manager
 
 
-@scenario("cuda_graphs")
+@scenario("cuda_graphs", "freed live outputs")
 def step_marked_in_another_thread() -> None:
     torch.compiler.cudagraph_mark_step_begin()
     manager = tree_manager()
@@ -29,7 +29,7 @@ def step_marked_in_another_thread() -> None:
     expect(manager.can_start_new_generation(), "a thread's own step was ignored")
 
 
-@scenario("autotuning")
+@scenario("autotuning", "lost its arguments")
 def overlapping_triton_launches() -> None:
     if importlib.util.find_spec("triton") is None:
         raise Skip("Triton is not installed")

@@ -33,7 +33,7 @@ def allowing_settings() -> AbstractContextManager[object]:
     return need(torch.serialization, "safe_globals")([Settings])  # type: ignore[no-any-return]
 
 
-@scenario("safe_globals")
+@scenario("safe_globals", "refused inside")
 def overlapping_safe_globals() -> None:
     def loading(gate: Gate) -> Work:
         def load() -> bool:
@@ -48,8 +48,10 @@ def overlapping_safe_globals() -> None:
     expect(not loads_settings(), "a class is still allowed")
 
 
-@scenario("sparse_loading")
+@scenario("sparse_loading", "another's file")
 def sparse_check_beside_another_load() -> None:
+    # Older versions refuse any sparse tensor with weights_only, and newer ones check only with it.
+    options = {"weights_only": torch.__version__ >= "2.8"}
     out_of_range = torch.sparse_coo_tensor([[9]], [1.0], (3,), check_invariants=False)
     damaged, sound, gate = saved([out_of_range, torch.zeros(77)]), saved(torch.ones(2)), Gate()
     torch.sparse.check_sparse_tensor_invariants.enable()
@@ -61,7 +63,7 @@ def sparse_check_beside_another_load() -> None:
 
     def accepts(file: io.BytesIO) -> bool:
         try:
-            return torch.load(file, map_location=place, weights_only=True) is not None
+            return torch.load(file, map_location=place, **options) is not None
         except RuntimeError:
             return False
 
@@ -69,7 +71,7 @@ def sparse_check_beside_another_load() -> None:
     expect(verdicts == (False, True), "a load was judged by another's file")
 
 
-@scenario("model_loading")
+@scenario("model_loading", "no weights")
 def layer_built_during_empty_weights() -> None:
     if importlib.util.find_spec("accelerate") is None:
         raise Skip("accelerate is not installed")

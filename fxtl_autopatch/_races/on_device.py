@@ -70,7 +70,10 @@ def flex_attention_under_checkpointing() -> None:
         raise Skip("this torch has no flex_attention")
     from torch.nn.attention import flex_attention as flex
 
-    calls, runs, graphs, inner = [], [], [], compiler()
+    calls: list[None] = []
+    runs: list[None] = []
+    graphs: list[None] = []
+    inner = compiler()
 
     def backend(graph: Any, inputs: Any) -> Any:
         graphs.append(None)
@@ -131,11 +134,12 @@ def checkpointed_dropout(**options: Any) -> None:
 
 
 _WITHOUT_TREES = {"triton.cudagraphs": True, "triton.cudagraph_trees": False}
-for _name, _options in {
+_MODES: dict[str, dict[str, object]] = {
     "checkpointed_dropout": {},
     "checkpointed_dropout_max_autotune": {"mode": "max-autotune"},
     "checkpointed_dropout_without_trees": {"options": _WITHOUT_TREES},
-}.items():
+}
+for _name, _options in _MODES.items():
     scenario("random_state", name=_name)(partial(checkpointed_dropout, **_options))
 
 

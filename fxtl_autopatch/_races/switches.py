@@ -1,5 +1,6 @@
 """Races with scoped switches: config patches, stances, dispatch modes."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,18 +12,21 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from .harness import Counting, Gate, Work, Worker, crossed, during, expect, need, scenario
+from .. import RaceWarning, status
+from .._state import race_log
+from . import work
+from .harness import Counting, Gate, Skip, Work, Worker, crossed, during, expect, need, scenario
 from .work import X, expect_healthy, inside, warm
 
 
-@scenario("config_patch")
+@scenario("config_patch", "leaked")
 def config_patch_stays_in_its_thread() -> None:
     gate = Gate()
     patched = inside(lambda: config.patch(suppress_errors=True))(gate)
     expect(not during(gate, patched, lambda: config.suppress_errors)[1], "the option leaked")
 
 
-@scenario("config_inheritance")
+@scenario("config_inheritance", "not the 64")
 def assignment_reaches_new_threads() -> None:
     config.cache_size_limit = 64
     torch._inductor.config.triton.unique_kernel_names = "assigned"
@@ -38,7 +42,7 @@ def runs_eagerly() -> bool:
     return not counting.runs
 
 
-@scenario("stance")
+@scenario("stance", "ran eagerly")
 def warm_call_during_force_eager() -> None:
     gate, set_stance = Gate(), need(torch.compiler, "set_stance")
 
@@ -56,14 +60,14 @@ def two_graphs(t: Any) -> Any:
     return t.cos()
 
 
-@scenario("error_on_graph_break")
+@scenario("error_on_graph_break", "Unsupported: Call to `torch._dynamo.graph_break")
 def graph_break_during_error_on_graph_break() -> None:
     gate, switch = Gate(), need(torch._dynamo, "error_on_graph_break")
     compiled = torch.compile(two_graphs, backend="eager")
     during(gate, inside(lambda: switch(True))(gate), lambda: compiled(X))
 
 
-@scenario("cudagraph_override")
+@scenario("cudagraph_override", "built in")
 def first_call_during_cudagraph_override() -> None:
     need(torch._dynamo.utils, "_get_cudagraph_override")
     gate, counting = Gate(), Counting()
@@ -84,7 +88,7 @@ def _recomputes_in_full() -> bool:
     return len(ends) == 2
 
 
-@scenario("checkpoint_switches")
+@scenario("checkpoint_switches", "changed a recomputation")
 def early_stop_switch_stays_in_its_thread() -> None:
     gate = Gate()
 
@@ -98,7 +102,7 @@ def early_stop_switch_stays_in_its_thread() -> None:
     expect(not other, "another thread's switch changed a recomputation")
 
 
-@scenario("dispatch_modes")
+@scenario("dispatch_modes", "for good")
 def overlapping_dispatch_modes() -> None:
     # On the oldest versions any compile leaves this set, even in a single thread.
     torch.utils._python_dispatch._is_in_torch_dispatch_mode = False
@@ -109,14 +113,14 @@ def overlapping_dispatch_modes() -> None:
     expect_healthy()
 
 
-@scenario("sdpa_kernel")
+@scenario("sdpa_kernel", "stayed off")
 def overlapping_sdpa_kernels() -> None:
     math_only = inside(lambda: attention.sdpa_kernel(attention.SDPBackend.MATH))
     crossed(math_only, math_only)
     expect(torch.backends.cuda.flash_sdp_enabled(), "flash attention stayed off")
 
 
-@scenario("operator_options")
+@scenario("operator_options", "stayed lifted")
 def overlapping_eager_operators() -> None:
     before = config.cache_size_limit
     calling = inside(torch._dynamo.utils.disable_cache_limit)  # as flex_attention and cond do
@@ -124,7 +128,7 @@ def overlapping_eager_operators() -> None:
     expect(config.cache_size_limit == before, "the recompile limit stayed lifted")
 
 
-@scenario("parametrize_cache")
+@scenario("parametrize_cache", "old weights")
 def training_during_parametrize_cached() -> None:
     layer, gate = parametrizations.weight_norm(torch.nn.Linear(4, 4, bias=False)), Gate()
 
@@ -137,7 +141,7 @@ def training_during_parametrize_cached() -> None:
     expect(during(gate, inside(parametrize.cached)(gate), train)[1], "a layer kept its old weights")
 
 
-@scenario("ddp_marker")
+@scenario("ddp_marker", "inside DDP")
 def compile_during_ddp_forward() -> None:
     kind, gate = torch.nn.parallel.DistributedDataParallel, Gate()
     forward = inside(kind.__new__(kind)._inside_ddp_forward)(gate)  # it needs no process group
@@ -145,7 +149,7 @@ def compile_during_ddp_forward() -> None:
     expect(seen is None, "a bystander was taken to be inside DDP")
 
 
-@scenario("thread_seeds")
+@scenario("thread_seeds", "seed was lost")
 def seeded_draws_beside_another_thread() -> None:
     def drawing(seed: int) -> Callable[[Gate], Work]:
         def draw(gate: Gate) -> Any:
@@ -157,3 +161,27 @@ def seeded_draws_beside_another_thread() -> None:
 
     alone = tuple(drawing(seed)(Gate())() for seed in (1, 2))
     expect(crossed(drawing(1), drawing(2)) == alone, "a thread's seed was lost")
+
+
+def checkpoint_beside_a_draw(*, reentrant: bool = False) -> None:
+    gate = Gate(armed=False)
+
+    def step() -> None:
+        x = torch.ones(256, requires_grad=True)
+        block = work.pausing(gate, torch.nn.functional.dropout)
+        y = checkpoint.checkpoint(block, x, use_reentrant=reentrant)
+        gate.armed = True
+        y.sum().backward()
+
+    during(gate, step, lambda: torch.rand(16))
+
+
+@scenario("race_warnings", "unreported")
+def wrong_dropout_mask_is_reported() -> None:
+    if "thread_seeds" in status():
+        raise Skip("thread_seeds prevents this race")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        race_log.mode = "warn"
+        checkpoint_beside_a_draw()
+    expect(RaceWarning in [w.category for w in caught], "a wrong gradient went unreported")

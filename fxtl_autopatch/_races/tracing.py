@@ -11,6 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from . import work
 from .harness import (
+    FOREIGN_TRACER,
+    NESTED,
     Counting,
     Gate,
     Work,
@@ -55,7 +57,7 @@ def flags_stay_false(holder: Holder) -> None:
     expect(not seen, f"an eager thread saw True from {' and '.join(seen)}")
 
 
-@scenario("node_meta")
+@scenario("node_meta", "foreign stack traces")
 def stack_trace_crosses_threads() -> None:
     gate = Gate()
 
@@ -68,7 +70,7 @@ def stack_trace_crosses_threads() -> None:
     expect(not any(n.stack_trace for n in traced.graph.nodes), "nodes have foreign stack traces")
 
 
-@scenario("graph_modules")
+@scenario("graph_modules", "lazy GraphModule")
 def graph_module_built_during_compile() -> None:
     gate, counting = Gate(), Counting()
     graph = torch.fx.symbolic_trace(lambda x: x.sin()).graph
@@ -82,7 +84,7 @@ def graph_module_built_during_compile() -> None:
     expect(counting.runs, "the GraphModule silently stays eager under torch.compile")
 
 
-@scenario("make_fx")
+@scenario("make_fx", "tracer was swapped")
 def overlapping_make_fx() -> None:
     proxy_tensor = sys.modules[make_fx.__module__]
 
@@ -104,7 +106,7 @@ def overlapping_make_fx() -> None:
     expect_healthy()
 
 
-@scenario("fake_kernel_context")
+@scenario("fake_kernel_context", "another thread's context")
 def overlapping_fake_kernels() -> None:
     def tracing(gate: Gate) -> Work:
         def positive(x: torch.Tensor) -> torch.Tensor:
@@ -152,7 +154,7 @@ def engine_thread_sees_its_callers_state() -> None:
     expect(not any(seen.values()), "the engine's thread kept an earlier caller's state")
 
 
-@scenario("nested_trace_note")
+@scenario("nested_trace_note", "does not explain")
 def nested_trace_is_explained() -> None:
     need(BaseException, "add_note")
     compiled = torch.compile(lambda t: t + 1, backend="eager")
@@ -165,22 +167,22 @@ def nested_trace_is_explained() -> None:
     expect("threads are not the cause" in str(notes), "the error does not explain itself")
 
 
-@scenario("fx_patcher")
+@scenario("fx_patcher", FOREIGN_TRACER)
 def eager_module_during_symbolic_trace() -> None:
     beside(work.symbolic_trace, eager_module)
 
 
-@scenario("fx_flag")
+@scenario("fx_flag", NESTED)
 def warm_during_symbolic_trace() -> None:
     beside(work.symbolic_trace, warm)
 
 
-@scenario("is_compiling")
+@scenario("is_compiling", "saw True")
 def is_compiling_during_export() -> None:
     flags_stay_false(work.export)
 
 
-@scenario("jit_trace")
+@scenario("jit_trace", "lost a submodule")
 def overlapping_jit_traces() -> None:
     trace = need(torch.jit, "trace")
 

@@ -16,13 +16,16 @@ from .recompile import Definition, Edit
 from .source import Source
 
 
-def children(node: ast.AST, lines: Sequence[int]) -> list[ast.AST]:
-    """The children of `node` that could reach one of these (sorted) lines."""
+def children(node: ast.AST, lines: Sequence[int] | None) -> list[ast.AST]:
+    """The children of `node`, or just those that could reach one of these (sorted) lines."""
     found = []
     for field in node._fields:
         value = getattr(node, field, None)
         for child in value if type(value) is list else (value,):
             if not isinstance(child, ast.AST) or not child._fields:
+                continue
+            if lines is None:
+                found.append(child)
                 continue
             facts = vars(child)
             # The lines of a template say nothing, and a definition's leave out its decorators.
@@ -57,16 +60,16 @@ def swap_child(parent: ast.AST, old: ast.AST, new: Any) -> None:
 def fill(template: str, at: Any, hole: str = "", filling: Any = None) -> list[Any]:
     """The template's statements, placed on the line of `at`, with the hole filled."""
     tree: Any = ast.parse(template)
-    for node in list(ast.walk(tree)):
-        if hasattr(node, "lineno"):
-            place: Any = node
-            place.lineno = place.end_lineno = at.lineno
-            place.col_offset = place.end_col_offset = at.col_offset
-            place.made = True
-        for child in list(ast.iter_child_nodes(node)):
-            name = child.value if hole == "BODY" and isinstance(child, ast.Expr) else child
-            if isinstance(name, ast.Name) and name.id == hole:
-                swap_child(node, child, filling)
+    line, column = at.lineno, at.col_offset
+    place = {"lineno": line, "end_lineno": line, "col_offset": column, "end_col_offset": column}
+    pairs = [(tree, statement) for statement in tree.body]
+    for parent, node in pairs:
+        name = node.value if hole == "BODY" and type(node) is ast.Expr else node
+        if type(name) is ast.Name and name.id == hole:
+            swap_child(parent, node, filling)
+        else:
+            pairs += [(node, child) for child in children(node, None)]
+            vars(node).update(place, made=True)
     return tree.body  # type: ignore[no-any-return]
 
 
@@ -90,10 +93,10 @@ def _replace(
     def apply(definition: Definition, source: Source) -> int:
         trees: list[ast.AST] = []
         lines: list[int] = []
+        span = range(definition.lineno, (definition.end_lineno or 0) + 1)
         for pattern in patterns:
             word = max(re.findall(r"\w+", pattern), key=len)
-            near = [n for n in source.mentions(word) if n >= definition.lineno]
-            if near and near[0] <= (definition.end_lineno or 0):
+            if near := [number for number in span if word in source.lines[number - 1]]:
                 tree: Any = ast.parse(pattern).body[0]
                 trees.append(tree.value if expressions else tree)
                 lines = sorted(lines + near)

@@ -3,7 +3,7 @@
 import functools
 import gc
 from inspect import CO_OPTIMIZED
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 
 _LruCache = type(functools.lru_cache(int))
 
@@ -16,11 +16,12 @@ def nested_code(code: CodeType) -> list[CodeType]:
     return found
 
 
-def reachable_functions(module: ModuleType) -> list[FunctionType]:
-    """The module's functions that its namespace leads to. Quick, and nearly always all of them."""
+def reachable_functions(module: ModuleType, *start: object) -> list[FunctionType]:
+    """The module's functions that `start` leads to, or else that its namespace does, which is
+    nearly always all of them."""
     namespace = vars(module)
     found, seen = [], set()
-    pending = list(namespace.values())
+    pending = list(start or namespace.values())
     for value in pending:
         kind = type(value)
         if kind is FunctionType:
@@ -39,6 +40,8 @@ def reachable_functions(module: ModuleType) -> list[FunctionType]:
             pending.append(value.__func__)
         elif kind is property:
             pending += (value.fget, value.fset, value.fdel)
+        elif kind is MethodType:
+            pending.append(value.__func__)
         elif kind is _LruCache:
             pending.append(value.__wrapped__)
     return found

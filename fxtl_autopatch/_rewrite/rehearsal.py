@@ -71,7 +71,7 @@ def _find(name: str) -> ModuleSpec:
     path = _find(parent).submodule_search_locations if parent else None
     for finder in sys.meta_path:
         if spec := getattr(finder, "find_spec", lambda *_: None)(name, path):
-            return spec
+            return spec  # type: ignore[no-any-return]
     raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 

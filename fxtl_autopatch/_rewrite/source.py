@@ -14,6 +14,7 @@ from .._errors import Unfamiliar
 from .functions import all_functions, nested_code, reachable_functions
 
 _LINE = itemgetter(2)
+_IN_NAMES = frozenset("_0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")
 
 
 def last_line(code: CodeType) -> int:
@@ -69,7 +70,7 @@ class Source:
             pieces, number = self.text.split(word), 1
             for before, after in pairwise(pieces):
                 number += before.count("\n")
-                if not any(c.isalnum() or c == "_" for c in before[-1:] + after[:1]):
+                if _IN_NAMES.isdisjoint(before[-1:] + after[:1]):
                     numbers.append(number)
         return self._mentions[word]
 
@@ -85,10 +86,10 @@ class Source:
         number = max(span or range(1, len(self.lines) + 1), key=likeness)
         return f"expected `{expected}`, but line {number} has `{self.lines[number - 1].strip()}`"
 
-    def naming(self, names: set[str]) -> list[FunctionType]:
-        """Every function that names one of these globals."""
+    def naming(self, names: set[str], *, exactly: bool = True) -> list[FunctionType]:
+        """The functions that use one of these names. To miss none may take a walk of the heap."""
         found = [f for f in self.functions if _names_any(f.__code__, names)]
-        if not self.late and not self._accounts_for(found, names):
+        if exactly and not self.late and not self._accounts_for(found, names):
             found = [f for f in all_functions(self.module) if _names_any(f.__code__, names)]
         return found
 

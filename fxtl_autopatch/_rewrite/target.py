@@ -8,8 +8,8 @@ from types import FunctionType
 from typing import Any
 
 from .._errors import NotNeeded, Unfamiliar
-from .._state.slots import Slot, Tally
-from .functions import nested_code
+from .._state.slots import MutableSlot, Slot
+from .functions import nested_code, reachable_functions
 from .module_globals import add_property, to_properties
 from .recompile import Edit, edit_in_place, original_code, take_back
 from .source import Source, last_line
@@ -25,7 +25,7 @@ class Target:
         # What was done, for the auditor.
         self.edits: list[tuple[FunctionType, list[Edit]]] = []
         self.attributes: list[tuple[str, str]] = []  # a full name, and what became of it
-        self.tallies: list[Tally] = []
+        self.tallies: list[Any] = []
         self.others: list[Target] = []
         self._undo: list[Callable[[], object]] = []
 
@@ -59,12 +59,16 @@ class Target:
 
     def function(self, path: str) -> FunctionType:
         """The function that is defined at this path, beneath any decorators."""
-        self.get(path)
         name = path.rpartition(".")[2]
-        found = [f for f in self.source.functions if f.__code__.co_name == name]
-        if not (found := [f for f in found if f.__qualname__ == path]):
+
+        def own(functions: list[FunctionType]) -> list[FunctionType]:
+            return [f for f in functions if (f.__code__.co_name, f.__qualname__) == (name, path)]
+
+        # Someone else may have put a wrapper in its place.
+        found = own(reachable_functions(self.module, self.get(path))) or own(self.source.functions)
+        if not found:
             raise Unfamiliar(f"{path} is not a function of its own")
-        return max(found, key=lambda function: function.__code__.co_firstlineno)
+        return found[0]
 
     def unless_fixed(self, sign: str) -> None:
         """Stand aside if the module has the name that came with PyTorch's own fix."""
@@ -99,8 +103,8 @@ class Target:
         """Tell the auditor of an attribute that the patch replaces only at certain times."""
         self.attributes.append((full_name, when))
 
-    def count(self, tally: Tally) -> None:
-        """Add this to the patch's figure in the report. Isolated globals are added anyway."""
+    def count(self, tally: Any) -> None:
+        """Add its `meetings` to the patch's figure in the report, as for an isolated global."""
         self.tallies.append(tally)
 
     def isolate(
@@ -126,7 +130,8 @@ class Target:
     def _move(self, name: str, slot: Slot) -> None:
         self._undo.append(add_property(self.source, name, slot))
         self.declare(f"{self.module.__name__}.{name}", "has a value for each thread")
-        self.count(slot)
+        if not isinstance(slot, MutableSlot):  # nobody looks whose that one is not
+            self.count(slot)
 
     def provide(self, **helpers: object) -> None:
         """Add the names that templates use. They outlast an undo, for calls under way."""
@@ -138,7 +143,7 @@ class Target:
 
     def edit_naming(self, name: str, *edits: Edit, **helpers: object) -> None:
         """Edit every function that uses this name or attribute."""
-        if not (roots := self.source.naming({name})):
+        if not (roots := self.source.naming({name}, exactly=False)):
             raise Unfamiliar(f"it has no {name}: {self.source.nearest(name)}")
         self._edit(roots, edits, helpers)
 
@@ -154,7 +159,7 @@ class Target:
         }
         closures = [
             f
-            for f in self.source.functions
+            for f in (self.source.functions if inner else ())
             if (f.__code__.co_name, f.__code__.co_firstlineno) in inner and f not in roots
         ]
         made = [edit for f in roots + closures for edit in self._edit_one(f, list(edits))]

@@ -1,5 +1,6 @@
 """Applies each patch whole or not at all, and records the outcome."""
 
+import functools
 import importlib
 import os
 import re
@@ -12,8 +13,9 @@ from .._errors import NotNeeded, PatchError, Unfamiliar, warn
 from .._patches import LIFETIMES, PATCHES, TARGETS
 from .._rewrite.source import Source
 from .._rewrite.target import Target, Version
+from .._state import race_log
 from .._torch import skipped_frames
-from . import settings
+from . import report, settings
 
 # All but the opt-in patches that are off, of which nothing is to be seen.
 WANTED = [name for name in PATCHES if not PATCHES[name].opt_in or name in settings.ENABLED]
@@ -49,6 +51,7 @@ def applied(name: str) -> list[Target]:
     return found
 
 
+@functools.cache
 def _torch_version() -> Version:
     text = importlib.import_module("torch.version").__version__
     major, minor = re.findall(r"\d+", text)[:2]
@@ -62,15 +65,19 @@ def _active(module: str) -> list[str]:
 def patch(module: ModuleType, *, late: bool) -> None:
     """Run every patch's step for `module`. `late` means that the module may be in use."""
     source = Source(module, late=late)
+    names = _active(module.__name__)
     with skipped_frames.outside_dynamo():
         try:
-            for name in _active(module.__name__):
+            for name in names:
                 if reason := _attempt(name, source, _run_step):
                     _not_needed[name][module.__name__] = reason
         finally:
             source.release()
+        if settings.REPORT and module.__name__ == "torch" and "torch" not in _seen:
+            report.print_at_exit()
         _seen[module.__name__] = module
-        skipped_frames.hide_package()
+        if names:
+            skipped_frames.hide_package()
     if settings.STRICT:
         raise_failures()
 
@@ -220,5 +227,6 @@ def _new_lock() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_lock)
+race_log.mode = settings.RACES
 for _name in sorted(settings.DISABLED):
     _turn_off(_name, "disabled", "named in FXTL_DISABLE")

@@ -1,6 +1,7 @@
-"""What `status()` and `assert_active()` say."""
+"""What `status()`, `report()` and `assert_active()` say."""
 
 import sys
+from typing import Any
 
 from .. import _Finder, _switched_off
 from .._errors import PatchError
@@ -31,6 +32,41 @@ def status() -> dict[str, dict[str, str]]:
         name: {"state": state, "reason": reason, "prevents": PATCHES[name].prevents}
         for name, (state, reason) in outcomes.items()
     }
+
+
+def report() -> dict[str, Any]:
+    from .._state import race_log
+
+    patches = {name: _counted(name, patch["state"]) for name, patch in status().items()}
+    return {"patches": patches, "races": [dict(race) for race in race_log.seen.values()]}
+
+
+def _counted(name: str, state: str) -> dict[str, Any]:
+    if state != "applied":
+        return {"state": state, "prevented": None, "note": "not in force"}
+    from . import apply
+
+    tallies = {id(tally): tally for target in apply.applied(name) for tally in target.tallies}
+    if not tallies:
+        return {"state": state, "prevented": None, "note": "cannot be counted cheaply"}
+    return {"state": state, "prevented": sum(t.meetings for t in tallies.values()), "note": ""}
+
+
+def print_at_exit() -> None:
+    import atexit
+    import json
+    import os
+
+    def show() -> None:
+        atexit.unregister(show)
+        print(f"fxtl_autopatch[{os.getpid()}]: {json.dumps(report(), indent=2)}", file=sys.stderr)
+
+    atexit.register(show)
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():  # a forked child skips atexit
+        from multiprocessing.util import Finalize
+
+        Finalize(None, show, exitpriority=0)
 
 
 def assert_active() -> None:

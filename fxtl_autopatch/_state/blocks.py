@@ -64,7 +64,10 @@ class Block:
 
 
 class Switch(Slot):
-    """A process-wide value, except to a thread that sees a block. `holders` are the open blocks."""
+    """A process-wide value, except to a thread that sees a block.
+
+    `holders` are the open blocks, and None if blocks come and go without being listed.
+    """
 
     __slots__ = ("public",)
 
@@ -93,7 +96,7 @@ class Switch(Slot):
         for block in reversed(list(self.public)):
             if block.reaches(local.values[OWNER]):
                 return block
-        self.meetings += bool(self.holders)
+        self.meetings += len(self.holders) > (None in self.holders)
         return self
 
     def get(self) -> Any:

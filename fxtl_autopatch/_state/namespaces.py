@@ -30,6 +30,10 @@ class _View:
     def __init__(self, module: Any) -> None:
         vars(self).update(_module=module, _slots={})
 
+    @property
+    def meetings(self) -> int:
+        return sum(slot.meetings for slot in list(self._slots.values()))
+
     def __getattr__(self, name: str) -> Any:
         own = self._slots[name].get() if name in self._slots else None
         return own or self._shared(name)

@@ -37,7 +37,7 @@ class BackwardCall:
             # Compiled autograd, which would trace a hook, uses no other threads.
             if _C._is_multithreading_enabled() and type(outputs) is tuple:
                 with _C.DisableTorchFunction():
-                    roots = [getattr(o, "grad_fn", None) or getattr(o, "node", 0) for o in outputs]
+                    roots = [getattr(o, "grad_fn", getattr(o, "node", None)) for o in outputs]
                 self.hooks = [root.register_prehook(self._claim) for root in roots if root]
 
     def _claim(self, gradients: object) -> None:

@@ -8,6 +8,7 @@ guard that never passes. Those are kept from Dynamo's sight, so that they count 
 import dataclasses
 import sys
 import weakref
+from itertools import pairwise
 from operator import attrgetter
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -41,9 +42,16 @@ def real_entries(code: CodeType) -> list[Any]:
     rows = list(map(attrgetter(*fields), entries))  # no bytecode runs, so no other thread does
     copies = [SimpleNamespace(**dict(zip(fields, row, strict=True)), next=None) for row in rows]
     copies = [copy for copy in copies if not is_one_shot(copy)]
-    for copy, following in zip(copies, copies[1:], strict=False):
+    for copy, following in pairwise(copies):
         copy.next = following
     return copies
+
+
+def mark_invalid(holder: Any) -> None:
+    """An object that the guards know by its id has been freed, so they may pass wrongly."""
+    manager: Any = getattr(holder, _manager_field(holder), None)
+    if hasattr(manager, "root"):
+        manager._fxtl_invalid = True
 
 
 class Compile:
@@ -54,7 +62,7 @@ class Compile:
         self.frame_code, self.region, self.thread = weakref.ref(frame_code), region, owner()
         self._field = _manager_field(guarded)
         self._manager = weakref.ref(getattr(guarded, self._field))
-        self._code, self._unfiled = weakref.ref(guarded.code), weakref.ref(guarded)
+        self._code = weakref.ref(guarded.code)
         self._guarded = dataclasses.replace(guarded, **{"code": None, self._field: None})
         self._result = result is not guarded and dataclasses.replace(result, guarded_code=None)
         try:
@@ -63,9 +71,8 @@ class Compile:
             self._backend = lambda: backend
 
     def is_gone(self) -> bool:
-        # C++ files a result only after the lock is free, and holds it until the frame has run.
-        filed = getattr(self._manager(), "cache_entry", None) is not None
-        return not filed and self._unfiled() is None
+        manager = self._manager()
+        return manager is None or hasattr(manager, "_fxtl_invalid")
 
     def serves(self, frame_locals: dict[str, Any], backend: object, region: int) -> bool:
         own, manager = self._backend(), self._manager()

@@ -15,17 +15,24 @@ _RELAYS = (
 _FIXTURES = ("torch.testing", "torch._dynamo.test", "torch._inductor.test")
 
 
-def calling_module() -> str:
-    """The nearest module on this thread's stack that does more than pass a call on."""
+def _first_frame_outside(modules: tuple[str, ...]) -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        name = str(frame.f_globals.get("__name__"))
-        if not name.startswith(_RELAYS):
-            return name
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(modules):
         frame = frame.f_back
-    return ""
+    return frame
 
 
-def called_by_user() -> bool:
-    name = calling_module()
+def calling_module(*relays: str) -> str:
+    """The nearest module on this thread's stack that does more than pass a call on."""
+    frame = _first_frame_outside(_RELAYS + relays)
+    return str(frame.f_globals.get("__name__")) if frame else ""
+
+
+def users_line(*libraries: str) -> str:
+    frame = _first_frame_outside((*_RELAYS, "torch.", *libraries))
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown place"
+
+
+def called_by_user(*relays: str) -> bool:
+    name = calling_module(*relays)
     return name.partition(".")[0] not in ("torch", "functorch") or name.startswith(_FIXTURES)

@@ -1,8 +1,10 @@
 """Threads' CPU clocks, which stand still while a thread waits."""
 
+import os
 import sys
 import threading
 import time
+from typing import Any
 
 from .._state.blocks import starts_in
 from .._state.threads import this_thread
@@ -29,16 +31,25 @@ def cpu_time(native_id: int | None) -> int | None:
         return None
 
 
+def _read_clocks() -> dict[threading.Thread, int | None]:
+    clocks = {thread: cpu_time(thread.native_id) for thread in threading.enumerate()}
+    # After a fork, older Pythons go on giving the parent's id for the main thread.
+    if clocks.get(main := threading.main_thread(), 0) is None:
+        clocks[main] = cpu_time(os.getpid())
+    return clocks
+
+
 class Stopwatch:
     """Tells whether any other Python thread has run since it was made."""
 
     def __init__(self) -> None:
-        self._start = {thread: cpu_time(thread.native_id) for thread in threading.enumerate()}
+        self._start = _read_clocks()
 
     def others_ran(self) -> bool:
         """Where there are no clocks, only a thread's start or end shows."""
-        now = {thread: cpu_time(thread.native_id) for thread in threading.enumerate()}
-        ran = {thread for thread, _ in now.items() ^ self._start.items()} - {this_thread()}
+        ran = {thread for thread, _ in _read_clocks().items() ^ self._start.items()} - {
+            this_thread()
+        }
         return not all(map(_keeps_house, ran))
 
 
@@ -50,6 +61,6 @@ def _keeps_house(thread: threading.Thread) -> bool:
 
 def _inductor_workers() -> list[threading.Thread]:
     compiler = getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None)
-    pool = getattr(compiler, "pool", None)
+    pool: Any = getattr(compiler, "pool", None)
     started = hasattr(pool, "cache_info") and pool.cache_info().currsize
     return list(pool()._threads) if started else []

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+_C = torch._C
+
 # Whether the thread_seeds patch has given each thread a CPU generator of its own.
 per_thread = False
 
 
 def moved(read_state: Callable[[], Any], since: Any) -> bool:
     """Whether a generator has left that state. No mode or transform sees the comparison."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        with torch._C._DisableFuncTorch():
-            return not torch.equal(read_state(), since)
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        return not torch.equal(read_state(), since)

@@ -6,7 +6,7 @@ would trip `fullgraph=True` and the `fail_on_recompile` stance.
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,12 +44,12 @@ def hide_package() -> None:
         _hidden.add("rules")
         rules.SKIP_DIRS.extend(os.path.join(_HOME, folder, "") for folder in _FOLDERS)
         rules._recompile_re()
-    for name in ["fxtl_autopatch", *_submodules("fxtl_autopatch")]:
-        if name not in _hidden:
-            _hidden.add(name)
-            for function in reachable_functions(sys.modules[name]):
-                for code in nested_code(function.__code__):
-                    _skip(api, code)
+    skip = _skipper(api)
+    for name in {"fxtl_autopatch", *_submodules("fxtl_autopatch")} - _hidden:
+        _hidden.add(name)
+        for function in reachable_functions(sys.modules[name]):
+            for code in nested_code(function.__code__):
+                skip(code)
 
 
 def _submodules(package: str) -> Iterator[str]:
@@ -62,9 +62,8 @@ def _submodules(package: str) -> Iterator[str]:
                 yield from _submodules(name)
 
 
-def _skip(api: Any, code: object) -> None:
-    if hasattr(api, "set_code_exec_strategy"):
-        action = api._FrameAction
-        api.set_code_exec_strategy(code, api._FrameExecStrategy(action.SKIP, action.DEFAULT))
-    elif hasattr(api, "skip_code"):
-        api.skip_code(code)
+def _skipper(api: Any) -> Callable[[object], object]:
+    if not hasattr(api, "set_code_exec_strategy"):
+        return getattr(api, "skip_code", id)
+    strategy = api._FrameExecStrategy(api._FrameAction.SKIP, api._FrameAction.DEFAULT)
+    return lambda code: api.set_code_exec_strategy(code, strategy)

@@ -1,6 +1,7 @@
 """`status`, `check` and `run`."""
 
 import json
+import re
 import signal
 import stat
 import subprocess
@@ -12,8 +13,11 @@ import pytest
 from helpers import PROBE, TIMEOUT, cli, environment, python, run
 
 import fxtl_autopatch
+from fxtl_autopatch._cli import check
 from fxtl_autopatch._cli.environment import why_not_loaded
 from fxtl_autopatch._patches import PATCHES
+
+BY_DEFAULT = [name for name, patch in PATCHES.items() if not patch.opt_in]
 
 
 def fits(done):
@@ -45,8 +49,10 @@ def test_status_is_the_default_and_lists_every_patch():
 def test_status_when_disabled(value, cause):
     report = json.loads(cli("status", "--json", status=1, FXTL_DISABLE=value).stdout)
     assert list(report) == [
-        *("protected", "python", "torch", "fxtl_autopatch", "pth", "patches", "problems")
+        *("protected", "python", "torch", "fxtl_autopatch", "pth", "patches", "problems", "opt_in")
     ]
+    assert list(report["patches"]) == BY_DEFAULT
+    assert [*report["patches"], *report["opt_in"]] == list(PATCHES)
     assert report["problems"] == [{"cause": cause, "cure": "unset FXTL_DISABLE"}]
     assert report["patches"]["node_meta"]["state"] == "disabled"
     assert report["pth"]["ran"] and not report["protected"]
@@ -57,23 +63,74 @@ def test_status_without_torch(new_venv, dist):
     assert "Cause: torch is not installed\nCure:  pip install torch" in done.stdout
 
 
-def test_status_of_a_hidden_pth(monkeypatch):
-    # Only macOS has the flag, so this is a stand-in for the file.
-    hidden = SimpleNamespace(stat=lambda: SimpleNamespace(st_flags=stat.UF_HIDDEN))
+@pytest.mark.parametrize(
+    ("flags", "command"),
+    [
+        ({"st_flags": stat.UF_HIDDEN}, "chflags nohidden"),
+        ({"st_file_attributes": stat.FILE_ATTRIBUTE_HIDDEN}, "attrib -H"),
+    ],
+)
+def test_status_of_a_hidden_pth(monkeypatch, flags, command):
+    # Only macOS and Windows have the flags, so this is a stand-in for the file.
+    hidden = SimpleNamespace(stat=lambda: SimpleNamespace(**flags))
     monkeypatch.delenv("FXTL_DISABLE", raising=False)
     monkeypatch.setattr(fxtl_autopatch, "_pth_ran", False)
     monkeypatch.setattr(sys, "meta_path", [])
     cause, cure = why_not_loaded(hidden)
-    assert "marked hidden" in cause and cure.startswith("chflags nohidden")
+    assert "marked hidden" in cause and cure.startswith(command)
 
 
 def test_check_fails_when_disabled():
     # test_docs.py runs it enabled, as the README does.
     done = cli("check", "--json", status=1, FXTL_DISABLE=1)
     report = json.loads(done.stdout)
-    assert [race["patch"] for race in report["races"]] == list(PATCHES)
+    assert [race["patch"] for race in report["races"]] == BY_DEFAULT
     assert all(race["stock"]["result"] == race["patched"]["result"] for race in report["races"])
-    assert not report["clean"] and f"{len(PATCHES)}/{len(PATCHES)}" in done.stderr
+    assert not report["clean"] and f"{len(BY_DEFAULT)}/{len(BY_DEFAULT)}" in done.stderr
+
+
+def test_check_for_a_gpu_without_one_says_so():
+    done = cli("check", "--device", "cuda", status=1, CUDA_VISIBLE_DEVICES="")
+    assert "sees no GPU" in done.stderr and not done.stdout
+
+
+def test_check_prints_the_races_on_a_gpu_in_full(monkeypatch, capsys):
+    def on_device(name, device, environment):
+        fault = "autotuning" in environment.get("FXTL_ENABLE", "")
+        failed = {"result": "fault", "detail": "word " * 30 + "end", "traceback": "the traceback"}
+        return {"scenario": name, **(failed if fault else {"result": "ok", "detail": ""})}
+
+    monkeypatch.setattr(check, "_gpus", lambda: ["A Card"])
+    monkeypatch.setattr(check, "_on_the_cpu", lambda patches: [])
+    monkeypatch.setattr(check._races, "run_on_device", on_device)
+    assert check.main(as_json=False, device="cuda") == 1
+    said = " ".join(capsys.readouterr().out.split())
+    assert all(part in said for part in ("A Card", "end the traceback", "1 patched"))
+    assert sum(limit for _, limit in check.ON_DEVICE.values()) <= 8 * 60
+
+
+def test_diff_shows_every_function_that_was_changed():
+    code = """
+        import gc, types, fxtl_autopatch
+        from fxtl_autopatch._rewrite.recompile import original_code
+        fxtl_autopatch.assert_active()
+        for f in [f for f in gc.get_objects() if type(f) is types.FunctionType]:
+            if original_code(f) is not f.__code__:
+                print(f"{f.__globals__['__name__']}.{f.__qualname__}")
+    """
+    changed, shown = python(code).stdout.split(), cli("diff").stdout
+    assert len(changed) > 50 and [name for name in changed if f"\n+++ {name} (" not in shown] == []
+    outside, inside = shown.partition("\n---")[0].split("# In torch")
+    assert "importlib._bootstrap._get_module_lock" in outside and "\ntorch." not in outside
+    assert "torch.fx.traceback.current_meta has a value for each thread (node_meta)" in inside
+
+
+def test_diff_of_one_patch():
+    shown = cli("diff", "Node-Meta", "thread_seeds").stdout
+    assert set(re.findall(r"^\+\+\+ .* \((\w+)\)$", shown, re.MULTILINE)) == {"node_meta"}
+    assert "thread_seeds has changed nothing" in shown
+    assert "no such patch: nonsense" in cli("diff", "nonsense", status=2).stderr
+    assert "FXTL_DISABLE is set" in cli("diff", status=1, FXTL_DISABLE=1).stderr
 
 
 def test_check_without_torch_says_so(new_venv, dist):

@@ -1,14 +1,18 @@
-"""What a single-threaded program can see. Each returns it, and stock and patched must agree."""
+"""Programs that are right on stock. Each returns what it sees, which patched must not change."""
 
 import asyncio
+import builtins
 import contextlib
 import copy
+import importlib
 import math
 import pickle
 import random
 import shutil
 import tempfile
 import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -20,8 +24,20 @@ from torch._dynamo.testing import rand_strided
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from fxtl_autopatch._scenarios.harness import TIMEOUT, Counting, Skip, need, scenario, targets
-from fxtl_autopatch._scenarios.work import Net, X
+from fxtl_autopatch._races import work
+from fxtl_autopatch._races.harness import (
+    TIMEOUT,
+    Counting,
+    Gate,
+    Skip,
+    Worker,
+    during,
+    need,
+    scenario,
+    targets,
+)
+from fxtl_autopatch._races.loading import Settings, loads_settings
+from fxtl_autopatch._races.work import Net, X
 
 alone = scenario("(alone)")
 CALL, GETATTR = nn.Module.__call__, nn.Module.__getattr__
@@ -250,8 +266,8 @@ def drawing(graph, inputs):
     return graph.forward
 
 
-scenario("(alone)", "seeded_stream_beside_idle_thread")(partial(stream_around, drawing, idle))
-scenario("(alone)", "seeded_stream_beside_busy_thread")(
+scenario("(alone)", name="seeded_stream_beside_idle_thread")(partial(stream_around, drawing, idle))
+scenario("(alone)", name="seeded_stream_beside_busy_thread")(
     partial(stream_around, benchmarking, ticking)
 )
 
@@ -275,3 +291,123 @@ def warm_call_is_no_recompile_under_a_first_stance():
     compiled(torch.ones(2))
     with set_stance("fail_on_recompile"):
         return compiled(torch.ones(2)).tolist()
+
+
+def _lazy_model_beside(neighbour):
+    model = nn.Sequential(nn.LazyLinear(4), nn.Dropout(0.5))
+    return stream_around("aot_eager", neighbour, model)
+
+
+scenario("(alone)", name="lazy_module_beside_busy_thread")(partial(_lazy_model_beside, ticking))
+
+
+@alone
+def own_draws_are_undone_beside_busy_thread():
+    threading.Thread(target=ticking, args=(threading.Event(),), daemon=True).start()
+    torch.manual_seed(0)
+    with torch._dynamo.utils.preserve_rng_state():
+        torch.rand(3)
+        Worker(int).result()
+    return torch.rand(2).tolist()
+
+
+@alone
+def cuda_graph_warm_up_is_undone():
+    """Only the capture is a stand-in. Like the real one, it runs the model first."""
+    from torch._inductor import compile_fx
+
+    def capture(model, inputs, *args, **kwargs):
+        model(inputs)
+        Worker(int).result()
+        return model
+
+    facts = {"device_index": 0, "stack_traces": [], "is_backward": False, "is_inference": False}
+    compile_fx.cudagraphify_impl = capture
+    with torch._inductor.config.patch({"triton.cudagraph_trees": False}):
+        graphed = compile_fx.cudagraphify(lambda inputs: torch.rand(2), [X], **facts)
+    torch.manual_seed(0)
+    return graphed([X]).tolist()
+
+
+@alone
+def warnings_keep_their_places():
+    class Warns(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Warns.apply(X.clone().requires_grad_()).sum().backward(create_graph=True)  # from C++
+        for name in [key for key, e in config._config.items() if getattr(e, "deprecated", 0)][:1]:
+            config._config[name]._deprecation_warned = False
+            setattr(config, name, config._config[name].default)
+    assert caught
+    return [warning.filename for warning in caught]
+
+
+@alone
+def python_itself_while_others_trace():
+    def parts():
+        functions = importlib._bootstrap._get_module_lock, random.setstate
+        functions += threading.Thread.start, threading.Thread.run
+        keys = {type(key) for module in (builtins, math) for key in vars(module)}
+        return [function.__code__.co_filename for function in functions], keys
+
+    config.cache_size_limit = 64
+    gate = Gate()
+    return during(gate, work.symbolic_trace(gate), parts)[1]
+
+
+@alone
+def forward_hands_work_to_threads():
+    class FansOut(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.eye(4))
+
+        def branch(self, x):
+            return x @ self.weight.t() / math.sqrt(x.size(0))
+
+        def forward(self, x):
+            found = [pool.submit(self.branch, x).result(TIMEOUT)]
+            found.append(pool.submit(lambda: self.weight.sum()).result(TIMEOUT))
+            thread = threading.Thread(target=lambda: found.append(self.branch(x)))
+            thread.start()
+            thread.join(TIMEOUT)
+            return found
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result(TIMEOUT)
+        model, submit = FansOut(), ThreadPoolExecutor.submit
+        code = torch.fx.symbolic_trace(model).code
+        real = pool.submit(lambda: type(model.weight)).result(TIMEOUT)
+    return code, real, ThreadPoolExecutor.submit is submit
+
+
+@alone
+def task_outlasts_the_trace_that_began_it():
+    began, ended, futures = threading.Event(), threading.Event(), []
+
+    def task():
+        began.set()
+        ended.wait(TIMEOUT)
+        return torch.compile(Net(), backend="eager")(X).shape
+
+    with ThreadPoolExecutor(1) as pool:
+        in_a_trace(lambda: (futures.append(pool.submit(task)), began.wait(TIMEOUT)))
+        ended.set()
+        return futures[0].result(TIMEOUT)
+
+
+@alone
+def safe_globals_in_one_thread():
+    allowing, seen = need(torch.serialization, "safe_globals"), []
+    with allowing([Settings]):
+        seen.append(Settings in torch.serialization.get_safe_globals())
+        torch.serialization.clear_safe_globals()
+        seen.append(loads_settings())
+    torch.serialization.add_safe_globals([Settings])
+    seen.append(Worker(loads_settings).result())
+    with allowing([Settings]):
+        pass
+    return [*seen, loads_settings()]

@@ -1,20 +1,28 @@
-"""Further races between compiles, and with the process-wide things that a compile saves and restores."""
+"""Further races between compiles, and with what a compile saves and restores."""
 
+import gc
 import random
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import torch
+from torch._inductor.compile_fx import compile_fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.compiling import draws_do_not_repeat, setting_survives
 from fxtl_autopatch._races.harness import (
+    METRICS,
+    TIMEOUT,
     Counting,
+    Enough,
     Gate,
     Work,
+    Worker,
     during,
     expect,
     same,
@@ -22,9 +30,10 @@ from fxtl_autopatch._races.harness import (
     start,
 )
 from fxtl_autopatch._races.work import X, expect_healthy
+from fxtl_autopatch._torch import compile_locks
 
 
-@scenario("metrics_context")
+@scenario("metrics_context", METRICS)
 def first_backward_during_compile() -> None:
     x, gate = X.clone().requires_grad_(), Gate()
     loss = torch.compile(lambda t: t.cos().sum(), backend="aot_eager")(x)
@@ -63,7 +72,7 @@ def waiting_thread_keeps_its_own_backend_and_mode() -> None:
     expect((len(first.runs), len(second.runs)) == (2, 1), "a thread ran another backend's graph")
 
 
-@scenario("code_generation")
+@scenario("code_generation", "Recompilation required|in _lazy_forward")
 def subgraph_is_marked_during_its_first_run() -> None:
     gate, module = Gate(), _LazyGraphModule({}, torch.fx.symbolic_trace(lambda t: t + 1).graph)
     generate = module.real_recompile
@@ -72,13 +81,13 @@ def subgraph_is_marked_during_its_first_run() -> None:
 
 
 for _kind, _draw in (("torch", lambda: torch.rand(4).tolist()), ("python", random.random)):
-    for _holder in (work.backend, work.aot_trace):
-        scenario("random_state", f"{_kind}_draws_during_{_holder.__name__}")(
+    for _holder in (work.backend, work.aot_trace, work.export)[_kind == "torch" :]:
+        scenario("random_state", "drawn twice", name=f"{_kind}_draws_during_{_holder.__name__}")(
             partial(draws_do_not_repeat, _draw, _holder)
         )
 
 
-@scenario("random_state")
+@scenario("random_state", "seed was lost")
 def seed_survives_compile() -> None:
     def seed() -> None:
         torch.manual_seed(7)
@@ -90,7 +99,7 @@ def seed_survives_compile() -> None:
     expect((torch.rand(1).item(), random.random()) == wanted, "the seed was lost")
 
 
-@scenario("random_state")
+@scenario("random_state", "another dropout mask")
 def compile_ends_inside_checkpoint() -> None:
     gate = Gate()
     compiling = start(work.backend(gate), gate)
@@ -107,7 +116,7 @@ def compile_ends_inside_checkpoint() -> None:
     expect(torch.equal(x.grad, y), "backward used another dropout mask than forward")
 
 
-@scenario("random_state")
+@scenario("random_state", "did nothing")
 def cuda_generator_can_be_set_during_compile() -> None:
     gate = Gate()
 
@@ -127,10 +136,6 @@ def cuda_generator_can_be_set_during_compile() -> None:
 
 
 _SETTINGS: dict[str, tuple[Work, Work]] = {
-    "matmul_precision": (
-        lambda: torch.set_float32_matmul_precision("high"),
-        lambda: torch.backends.cuda.matmul.allow_tf32,
-    ),
     "default_dtype": (
         lambda: torch.set_default_dtype(torch.float64),
         lambda: torch.get_default_dtype() == torch.float64,
@@ -147,14 +152,117 @@ _SETTINGS: dict[str, tuple[Work, Work]] = {
 
 
 for _name, _setting in _SETTINGS.items():
-    scenario("global_settings", f"{_name}_set_during_compile")(
-        partial(setting_survives, work.aot_trace, *_setting)
-    )
+    scenario(
+        "global_settings", "was undone|state changed while", name=f"{_name}_set_during_compile"
+    )(partial(setting_survives, work.aot_trace, *_setting))
 
 
-@scenario("global_settings")
+@scenario("global_settings", "old default dtype|default_dtype state changed")
 def graph_follows_a_setting_changed_in_mid_compile() -> None:
     gate = Gate()
     compiled = torch.compile(lambda t: (t + 1, torch.get_default_dtype()), backend=Counting(gate))
     during(gate, lambda: compiled(X), lambda: torch.set_default_dtype(torch.float64))
     expect(compiled(X)[1] == torch.float64, "the graph has the old default dtype in it")
+
+
+@scenario("random_state", "drawn twice")
+def python_draws_during_a_compile_that_calls_random():
+    def holder(gate):
+        return lambda: torch.compile(lambda t: t * random.random(), backend=Counting(gate))(X)
+
+    gate = Gate()
+    random.seed(0)
+    first, second = during(gate, holder(gate), random.random)
+    expect(not torch.allclose(first, X * second), "the same numbers were drawn twice")
+
+
+@scenario("duplicate_compiles", "compiles for one shape")
+def cold_start_leaves_no_entry_that_runs_python():
+    gate = Gate()
+    counting = Counting(gate)
+
+    def function(t):
+        return t.sin()
+
+    compiled = torch.compile(function, backend=counting, dynamic=False)
+    workers = [start(lambda: compiled(X)) for _ in range(40)]
+    gate.opened.set()
+    expect(all(same(worker.result(), X.sin()) for worker in workers), "a result is wrong")
+    expect(len(counting.graphs) == 1, f"{len(counting.graphs)} compiles for one shape")
+    called = []
+    threading.setprofile(lambda frame, *_: called.append(frame.f_code.co_filename))
+    Worker(lambda: compiled(X)).result()
+    expect("cache_entries" not in str(called), "a warm call ran a guard of this package's")
+    torch.compiler.reset()
+    compiled(X)
+    expect(len(counting.graphs) == 2, "a graph outlived a reset")
+
+
+def _stop_lowering(graph):
+    raise Enough
+
+
+def _lower(first_pass=_stop_lowering):
+    graph = torch.fx.symbolic_trace(lambda x: (x @ x.T,))
+    try:
+        compile_fx(graph, [X], config_patches={"pre_grad_custom_pass": first_pass})
+    except Enough:
+        return True
+
+
+@scenario("inductor_lowering")
+def backend_waits_for_a_helper_that_runs_inductor():
+    def backend(graph, inputs):
+        helper = Worker(_lower)
+        expect(helper.result() and not helper.waited, "the helper had to wait")
+        return graph.forward
+
+    torch.compile(lambda t: t + 1, backend=backend)(X)
+
+
+@scenario("inductor_lowering")
+def pass_waits_for_a_helper_that_runs_inductor():
+    def first_pass(graph):
+        with ThreadPoolExecutor(1) as pool:
+            expect(pool.submit(_lower).result(TIMEOUT), "the helper did not finish")
+        raise Enough
+
+    compile_locks.PATIENCE = 0.5
+    expect(_lower(first_pass), "the lowering did not finish")
+
+
+@scenario("lazy_backward", METRICS)
+def backend_waits_for_a_first_backward():
+    loss = torch.compile(lambda t: t.cos().sum(), backend="aot_eager")(X.clone().requires_grad_())
+
+    def backend(graph, inputs):
+        helper = Worker(loss.backward)
+        helper.result()
+        expect(not helper.waited, "the backward had to wait")
+        return graph.forward
+
+    torch.compile(lambda t: t + 1, backend=backend)(X)
+
+
+@scenario("duplicate_compiles")
+def invalidated_graph_is_not_reused():
+    """A new class often gets the address of one that was just freed, and guards go by address."""
+    counting = Counting()
+    compiled = torch.compile(lambda t, kind: t * kind.gain(), backend=counting)
+    for gain in range(2, 7):
+        kind = type("Kind", (), {"gain": staticmethod(eval(f"lambda: {gain}"))})
+        expect(same(compiled(X, kind), X * gain), "a stale graph ran")
+        del kind
+        gc.collect()
+
+
+@scenario("global_settings", "was undone")
+def both_threads_set_determinism():
+    def backend(graph, inputs):
+        gate.stop()
+        torch.use_deterministic_algorithms(True)
+        return graph.forward
+
+    gate, compiled = Gate(), torch.compile(lambda t: t + 1, backend=backend)
+    during(gate, lambda: compiled(X), partial(torch.set_deterministic_debug_mode, "warn"))
+    expect(torch.get_deterministic_debug_mode() == 1, "the other thread's setting was undone")

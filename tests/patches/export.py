@@ -2,7 +2,6 @@
 
 import io
 import math
-import sys
 from typing import Any
 from unittest import mock
 
@@ -17,9 +16,10 @@ from fxtl_autopatch._races.export import (
     overrides_builtins,
 )
 from fxtl_autopatch._races.harness import (
+    LOST_PATCHER,
+    NESTED,
     Counting,
     Gate,
-    Skip,
     Worker,
     crossed,
     during,
@@ -32,13 +32,13 @@ from fxtl_autopatch._races.harness import (
 from fxtl_autopatch._races.work import Net, X, expect_healthy, warm
 
 
-@scenario("export_state")
+@scenario("export_state", "left changed: is_compiling")
 def export_outlasts_compile() -> None:
     crossed(work.backend, work.export)
     expect_healthy()
 
 
-@scenario("export_state")
+@scenario("export_state", "left changed: is_compiling")
 def strict_export_during_compile() -> None:
     gate, net = Gate(), Net()
     strict = lambda: torch.export.export(net, (X,), strict=True)  # noqa: E731
@@ -47,7 +47,7 @@ def strict_export_during_compile() -> None:
     expect_healthy()
 
 
-@scenario("export_state")
+@scenario("export_state", "_CURRENT_DESERIALIZER is already set|in deserialize")
 def overlapping_loads() -> None:
     net, saved, gate = Net(), io.BytesIO(), Gate()
     torch.export.save(torch.export.export(net, (X,), strict=False), saved)
@@ -65,7 +65,7 @@ def overlapping_loads() -> None:
     expect(all(same(p.module()(X), net(X)) for p in programs), "a loaded program is wrong")
 
 
-@scenario("export_state")
+@scenario("export_state", "FakeTensor reducer")
 def overlapping_saves() -> None:
     net, gate, stock = Net(), Gate(), torch.save
     program = torch.export.export(net, (X,), strict=False)
@@ -84,7 +84,7 @@ def overlapping_saves() -> None:
     expect(all(same(p.module()(X), net(X)) for p in programs), "a saved program is wrong")
 
 
-@scenario("export_state")
+@scenario("export_state", "beside a compile")
 def strict_export_builds_guards_in_its_turn() -> None:
     manager, turns = torch._dynamo.guards.CheckFunctionManager, []
     build = manager.compile_check_fn
@@ -98,7 +98,7 @@ def strict_export_builds_guards_in_its_turn() -> None:
     expect(turns and all(turns), "guards, which share a namespace, were built beside a compile")
 
 
-@scenario("export_cache_reset")
+@scenario("export_cache_reset", "ran eagerly")
 def strict_exports_use_up_no_limit() -> None:
     torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = 2
     counting = Counting()
@@ -109,7 +109,7 @@ def strict_exports_use_up_no_limit() -> None:
     expect((len(counting.graphs), len(counting.runs)) == (2, 2), "a call silently ran eagerly")
 
 
-@scenario("export_cache_reset")
+@scenario("export_cache_reset", "thrown away|died with status -11")
 def strict_export_during_first_call() -> None:
     gate = Gate()
     counting = Counting(gate)
@@ -119,7 +119,7 @@ def strict_export_during_first_call() -> None:
     expect((len(counting.graphs), len(counting.runs)) == (1, 2), "the graph was thrown away")
 
 
-@scenario("export_cache_reset")
+@scenario("export_cache_reset", "being freed")
 def strict_export_while_another_clears_the_cache() -> None:
     gate, eval_frame = Gate(), torch._dynamo.eval_frame
     clear = eval_frame.reset_code
@@ -138,16 +138,29 @@ def strict_export_while_another_clears_the_cache() -> None:
     expect(second.waited, "it used a cache that was being freed")
 
 
-@scenario("export_builtins")
+@scenario("export_builtins", f"{NESTED}|compiled again")
 def warm_math_during_export() -> None:
     overrides_builtins()
-    if sys.version_info < (3, 11):
-        raise Skip("a limit on Python 3.10")
     gate = Gate()
-    during(gate, work.export(gate), warm(lambda t: t * math.pow(max(t.shape[-1], 1), 2)))
+    during(gate, work.export(gate), warm(lambda t: t * math.pow(t.shape[-1], 2)))
 
 
-@scenario("export_decompositions")
+@scenario("export_builtins", f"{NESTED}|empty mode stack|mixed up")
+def export_ends_during_a_compile_of_max() -> None:
+    overrides_builtins()
+
+    def function(t):
+        return max(t[0, 0], 3 * t[0, 0]) * min(t.shape[0], 9) * max([t.shape[1], 1])
+
+    def compiling(gate):
+        compiled = torch.compile(function, backend=Counting(gate), fullgraph=True, dynamic=True)
+        return lambda: compiled(X)
+
+    expect(crossed(work.export, compiling)[1] == 24, "max and min were mixed up")
+    expect_healthy()
+
+
+@scenario("export_decompositions", f"left changed|{LOST_PATCHER}")
 def overlapping_run_decompositions() -> None:
     kernels = dict(torch.ops.aten.linear.default.py_kernels)
     for program in crossed(decomposing, decomposing):

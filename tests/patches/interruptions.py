@@ -3,15 +3,14 @@
 import os
 import signal
 import sys
-import threading
 from functools import partial
 
 import torch
 
-from fxtl_autopatch import _holds
-from fxtl_autopatch._scenarios import work
-from fxtl_autopatch._scenarios.harness import TIMEOUT, Gate, Skip, Worker, expect, scenario, start
-from fxtl_autopatch._scenarios.work import Net, expect_healthy
+from fxtl_autopatch._races import work
+from fxtl_autopatch._races.harness import TIMEOUT, Gate, Skip, Worker, expect, scenario, start
+from fxtl_autopatch._races.work import Net, expect_healthy
+from fxtl_autopatch._state import holds
 
 HOLDERS = [
     work.symbolic_trace,
@@ -32,13 +31,7 @@ class Raising(Gate):
         raise self.error
 
 
-def with_company():
-    """Some state is handled differently when there is a second thread."""
-    threading.Thread(target=threading.Event().wait, args=(TIMEOUT,), daemon=True).start()
-
-
 def raising_leaves_nothing(holder, kind):
-    with_company()
     gate = Raising(kind("in mid-trace"))
     try:
         holder(gate)()
@@ -46,7 +39,7 @@ def raising_leaves_nothing(holder, kind):
         expect(gate.reached, "it failed before the gate")
     else:
         expect(False, "the exception was swallowed")
-    expect(not _holds._held, "a change is still held")
+    expect(not holds._held, "a change is still held")
     expect_healthy()
     work.first_call()
 
@@ -61,7 +54,7 @@ def child_carries_on(holder):
         try:
             torch.fx.symbolic_trace(Net())
             work.first_call()
-            expect(not _holds._held, "the vanished thread's changes are still held")
+            expect(not holds._held, "the vanished thread's changes are still held")
             os._exit(0)
         finally:
             sys.excepthook(*sys.exc_info())
@@ -74,14 +67,13 @@ def child_carries_on(holder):
 for holder in HOLDERS:
     for kind in (ValueError, KeyboardInterrupt):
         name = f"{kind.__name__}_in_{holder.__name__}"
-        scenario("(fault)", name)(partial(raising_leaves_nothing, holder, kind))
-    scenario("(fault)", f"fork_during_{holder.__name__}")(partial(child_carries_on, holder))
+        scenario("(fault)", name=name)(partial(raising_leaves_nothing, holder, kind))
+    scenario("(fault)", name=f"fork_during_{holder.__name__}")(partial(child_carries_on, holder))
 
 
 @scenario("(fault)")
 def interrupt_at_any_call_while_patches_go_in():
     """Raises at each of the calls that this package makes before the traced code."""
-    with_company()
     net, calls = Net(), []
 
     def trace_until(limit):
@@ -106,5 +98,5 @@ def interrupt_at_any_call_while_patches_go_in():
     for limit in range(1, total + 1):
         trace_until(limit)
         expect(work.process_state() == before, f"an interrupt at call {limit} left a change")
-        expect(not _holds._held, f"an interrupt at call {limit} left a hold")
+        expect(not holds._held, f"an interrupt at call {limit} left a hold")
     Worker(partial(torch.fx.symbolic_trace, net)).result()

@@ -9,15 +9,27 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from . import work
-from .harness import Counting, Gate, Skip, crossed, during, expect, need, same, scenario
-from .switches import two_graphs
-from .work import Net, X, inside, warm
+from fxtl_autopatch._races import work
+from fxtl_autopatch._races.harness import (
+    NESTED,
+    Counting,
+    Gate,
+    Skip,
+    Worker,
+    crossed,
+    during,
+    expect,
+    need,
+    same,
+    scenario,
+)
+from fxtl_autopatch._races.switches import two_graphs
+from fxtl_autopatch._races.work import Net, X, inside, warm
 
 LIMIT = "(limit)"
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, "another dropout mask")
 def draws_during_checkpoint() -> None:
     gate = Gate(armed=False)
 
@@ -31,7 +43,7 @@ def draws_during_checkpoint() -> None:
     expect(during(gate, step, lambda: torch.rand(16))[0], "backward used another dropout mask")
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, "moved the stream")
 def backend_draws_while_another_thread_runs() -> None:
     gate = Gate()
 
@@ -45,19 +57,19 @@ def backend_draws_while_another_thread_runs() -> None:
     expect(torch.equal(before, torch.get_rng_state()), "the backend's draw moved the stream")
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, "oneDNN off")
 def backend_flags_during_export() -> None:
     gate = Gate()
     expect(during(gate, work.export(gate), lambda: torch.backends.mkldnn.enabled)[1], "oneDNN off")
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, "it is on")
 def anomaly_detection_during_compile() -> None:
     gate = Gate()
     expect(not during(gate, work.aot_trace(gate), torch.is_anomaly_enabled)[1], "it is on")
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, "fake parameter")
 def shared_model_during_export() -> None:
     gate = Gate()
     net = Net(gate)
@@ -66,7 +78,7 @@ def shared_model_during_export() -> None:
     expect(during(gate, exporting, lambda: net.linear.weight)[1] is weight, "a fake parameter")
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, f"compiled again|{NESTED}")
 def imported_math_during_symbolic_trace() -> None:
     gate = Gate()
 
@@ -77,7 +89,7 @@ def imported_math_during_symbolic_trace() -> None:
     during(gate, lambda: torch.fx.symbolic_trace(traced), warm(lambda t: t / sqrt(t.shape[-1])))
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, "compiled again")
 def warm_call_during_default_device() -> None:
     @contextmanager
     def default_device() -> Iterator[None]:
@@ -100,7 +112,7 @@ def _pausing_between_graphs(gate: Gate, after: Any, **options: Any) -> Any:
     return torch.compile(function, **options)
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, "stale")
 def guard_skipping_during_a_call() -> None:
     set_stance, gain = need(torch.compiler, "set_stance"), [2]
 
@@ -122,13 +134,13 @@ def guard_skipping_during_a_call() -> None:
     expect(same(crossed(scaling, skipping)[0], X.sin() * 5), "the result is stale")
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, "ran eagerly")
 def graph_break_during_fullgraph_call() -> None:
     gate = Gate()
     during(gate, work.running(gate, fullgraph=True), warm(two_graphs))
 
 
-@scenario(LIMIT)
+@scenario(LIMIT, "not reused")
 def isolated_call_during_compiled_call() -> None:
     if "isolate_recompiles" not in inspect.signature(torch.compile).parameters:
         raise Skip("this torch has no isolate_recompiles")
@@ -142,3 +154,73 @@ def isolated_call_during_compiled_call() -> None:
 
     crossed(isolated, work.running)
     expect((len(counting.graphs), len(counting.runs)) == (2, 4), "a graph was not reused")
+
+
+@scenario(LIMIT, f"compiled again|{NESTED}")
+def warm_max_during_export():
+    need(torch._export.non_strict_utils, "_override_builtin_ops")
+    gate = Gate()
+    during(gate, work.export(gate), warm(lambda t: t * max(t.shape[-1], 1)))
+
+
+@scenario(LIMIT, "ran eagerly")
+def warm_call_just_before_a_stance_is_entered():
+    gate, set_stance = Gate(), need(torch.compiler, "set_stance")
+
+    def make():
+        stance = set_stance("force_eager")
+        gate.stop()
+        with stance:
+            pass
+
+    during(gate, make, warm())
+
+
+@scenario(LIMIT, "another thread's dtype")
+def overlapping_default_dtypes():
+    @contextmanager
+    def doubles():
+        torch.set_default_dtype(torch.float64)
+        yield
+        torch.set_default_dtype(torch.float32)
+
+    gate = Gate()
+    layer = during(gate, inside(doubles)(gate), lambda: torch.nn.Linear(2, 2))[1]
+    expect(layer.weight.dtype == torch.float32, "a layer got another thread's dtype")
+
+
+@scenario(LIMIT, "stayed off")
+def overlapping_backend_flags():
+    switched_off = inside(lambda: torch.backends.cudnn.flags(enabled=False))
+    crossed(switched_off, switched_off)
+    expect(torch.backends.cudnn.enabled, "cuDNN stayed off")
+
+
+@scenario(LIMIT, "cached cast")
+def evaluation_beside_training_under_autocast():
+    layer, gate = torch.nn.Linear(4, 4), Gate()
+
+    def evaluate():
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            layer(X)
+            gate.stop()
+
+    def train():
+        with torch.autocast("cpu", torch.bfloat16):
+            return layer(X).requires_grad
+
+    expect(during(gate, evaluate, train)[1], "another thread's cached cast was used")
+
+
+@scenario(LIMIT, "different metadata|different number")
+def recompute_meets_a_newer_graph():
+    if torch.__version__ < "2.6":
+        raise Skip("this torch cannot compile the block for any length")
+
+    def block(x):
+        return (x.repeat(2, 1) @ X.T).sin() * torch.arange(x.shape[0] * 2)[:, None]
+
+    compiled = torch.compile(block, backend="aot_eager_decomp_partition")
+    loss = checkpoint(compiled, torch.ones(8, 4, requires_grad=True), use_reentrant=False).sum()
+    Worker(lambda: compiled(torch.ones(16, 4, requires_grad=True))).result()
+    loss.backward()

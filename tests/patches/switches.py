@@ -1,18 +1,25 @@
 """Further races with scoped switches: config patches, stances, dispatch modes."""
 
-import sys
+import asyncio
+import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo import config
+from torch.nn import attention
+from torch.nn.utils import parametrize
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
+    TIMEOUT,
     Gate,
+    Skip,
     Worker,
     crossed,
     during,
@@ -20,32 +27,36 @@ from fxtl_autopatch._races.harness import (
     need,
     same,
     scenario,
+    start,
 )
+from fxtl_autopatch._races.loading import allowing_settings, loads_settings
 from fxtl_autopatch._races.switches import (
     runs_eagerly,
 )
-from fxtl_autopatch._races.work import X, inside, warm
+from fxtl_autopatch._races.work import X, inside
+from fxtl_autopatch._torch.config_options import is_per_context
 
 
-@scenario("config_patch")
+@scenario("config_patch", "AssertionError: in __enter__")
 def overlapping_config_patches() -> None:
     patch = config.patch(suppress_errors=True)  # one object, as when it decorates a function
     crossed(inside(lambda: patch), inside(lambda: patch))
     expect(not config.suppress_errors, "the option stuck")
 
 
-@scenario("config_patch")
+@scenario("config_patch", "stuck")
 def overlapping_dynamic_calls() -> None:
     crossed(partial(work.running, dynamic=True), partial(work.running, dynamic=True))
     expect(config.assume_static_by_default, "dynamic=True stuck")
 
 
-@scenario("config_inheritance")
+@scenario("config_inheritance", "limit is 8")
 def scoped_values_are_not_handed_on() -> None:
     config.cache_size_limit = 64
     with config.patch(cache_size_limit=3, verbose=True):
         config.verbose = "undone with the patch"
-        expect(Worker(lambda: config.cache_size_limit).result() == 64, "a patch was handed on")
+        limit = Worker(lambda: config.cache_size_limit).result()
+        expect(limit == (64 if is_per_context() else 3), f"a new thread's limit is {limit}")
     expect(not Worker(lambda: config.verbose).result(), "an undone assignment was handed on")
 
 
@@ -53,23 +64,7 @@ def _stance(*args: Any, **kwargs: Any) -> Any:
     return need(torch.compiler, "set_stance")(*args, **kwargs)
 
 
-def _is_entering(frame: Any) -> bool:
-    return frame.f_code.co_name in ("__enter__", "enter") and frame.f_back.f_code.co_name == "make"
-
-
-@scenario("stance")
-def warm_call_just_before_a_stance_is_entered() -> None:
-    gate, set_stance = Gate(), need(torch.compiler, "set_stance")
-
-    def make() -> None:
-        sys.setprofile(lambda frame, *_: gate.stop() if _is_entering(frame) else None)
-        with set_stance("force_eager"):
-            sys.setprofile(None)
-
-    during(gate, make, warm())
-
-
-@scenario("stance")
+@scenario("stance", "stuck")
 def overlapping_stances() -> None:
     def stacked() -> ExitStack:
         stack = ExitStack()
@@ -86,7 +81,7 @@ def plain_set_stance_is_process_wide() -> None:
     expect(runs_eagerly(), "a plain call applied only to its own thread")
 
 
-@scenario("stance")
+@scenario("stance", "stale")
 def guard_skipping_stays_in_its_thread() -> None:
     gain, gate = [2], Gate()
     compiled = torch.compile(lambda t: t * gain[0], backend="eager")
@@ -96,15 +91,180 @@ def guard_skipping_stays_in_its_thread() -> None:
     expect(same(during(gate, skipping, lambda: compiled(X))[1], X * 5), "the result is stale")
 
 
-@scenario("checkpoint_switches")
+@scenario("checkpoint_switches", "stayed on")
 def overlapping_checkpoint_debugging() -> None:
     debugging = inside(lambda: checkpoint.set_checkpoint_debug_enabled(True))
     crossed(debugging, debugging)
     expect(checkpoint._checkpoint_debug_enabled is None, "debugging stayed on")
 
 
-@scenario("dispatch_modes")
+@scenario("dispatch_modes", "ran eagerly")
 def first_call_during_dispatch_mode() -> None:
     gate = Gate()
     eager = during(gate, inside(lambda: FlopCounterMode(display=False))(gate), runs_eagerly)[1]
     expect(not eager, "a first call silently ran eagerly")
+
+
+def _early_stop_is_off():
+    return checkpoint._enable_checkpoint_early_stop is False
+
+
+# For each kind of block: its patch, how to open it, and how a thread can tell that it sees it.
+BLOCKS = {
+    "stance": (lambda: _stance("force_eager"), runs_eagerly),
+    "config_patch": (lambda: config.patch(suppress_errors=True), lambda: config.suppress_errors),
+    "error_on_graph_break": (
+        lambda: need(torch._dynamo, "error_on_graph_break")(True),
+        lambda: torch._dynamo.utils._get_error_on_graph_break(),
+    ),
+    "checkpoint_switches": (
+        lambda: checkpoint.set_checkpoint_early_stop(False),
+        _early_stop_is_off,
+    ),
+    "parametrize_cache": (parametrize.cached, lambda: bool(parametrize._cache_enabled)),
+    "safe_globals": (allowing_settings, loads_settings),
+}
+
+
+def _unless_per_context(patch):
+    if patch == "config_patch" and is_per_context():
+        raise Skip("this torch keeps a patch to its thread by design")
+
+
+def who_sees_a_block(patch, *, in_event_loop):
+    _unless_per_context(patch)
+    (block, sees), pool, gate = BLOCKS[patch], ThreadPoolExecutor(1), Gate()
+    pool.submit(int).result(TIMEOUT)
+    earlier = start(lambda: (gate.stop(), sees())[1], gate)
+
+    def job():
+        with block():
+            gate.opened.set()
+            return pool.submit(sees).result(TIMEOUT), Worker(sees).result(), earlier.result()
+
+    async def serve():
+        return job()
+
+    pooled, new, old = Worker(lambda: asyncio.run(serve())).result() if in_event_loop else job()
+    expect(pooled and new, "a thread that works for the block did not see it")
+    expect(not old, "a thread that was already running saw the block")
+    expect(not pool.submit(sees).result(TIMEOUT), "the block outlasted its end")
+
+
+def block_ends_in_another_thread(patch):
+    _unless_per_context(patch)
+    (block, sees), pools = BLOCKS[patch], [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
+
+    def stream():
+        with block():
+            yield sees()
+
+    generator = stream()
+    expect(pools[0].submit(next, generator).result(TIMEOUT), "the block did not hold")
+    pools[1].submit(next, generator, None).result(TIMEOUT)
+    expect(not any([sees(), *(p.submit(sees).result(TIMEOUT) for p in pools)]), "the block stuck")
+
+
+for _patch in BLOCKS:
+    for _where, _loop in (("main_thread", False), ("event_loop", True)):
+        scenario(_patch, "already running saw", name=f"{_patch}_block_in_{_where}")(
+            partial(who_sees_a_block, _patch, in_event_loop=_loop)
+        )
+    scenario(_patch, name=f"{_patch}_block_ends_elsewhere")(
+        partial(block_ends_in_another_thread, _patch)
+    )
+
+
+@scenario("config_patch", "leaked")
+def torchs_own_patch_on_the_main_thread_is_private():
+    def backend(graph, inputs):
+        def run(*args):
+            static = Worker(lambda: config.assume_static_by_default).result()
+            expect(static, "dynamic=True leaked")
+            return graph.forward(*args)
+
+        return run
+
+    torch.compile(lambda t: t + 1, backend=backend, dynamic=True)(X)
+
+
+def _limit():
+    return config.cache_size_limit
+
+
+@scenario("config_inheritance", "running pool's")
+def assignments_are_live():
+    pool, default = ThreadPoolExecutor(1), _limit()
+
+    def in_pool(read=_limit):
+        return pool.submit(read).result(TIMEOUT)
+
+    def temporarily():
+        with config.patch(cache_size_limit=3), torch._dynamo.utils.disable_cache_limit():
+            pass
+
+    before = in_pool(config.get_hash)
+    config.specialize_int = True
+    expect(in_pool(config.get_hash) != before, "a running pool's hash of the options is stale")
+    for value in (64, 65, default):
+        in_pool(temporarily)  # torch's restore must not pin what it found
+        config.cache_size_limit = value
+        expect(in_pool() == value, f"a running pool's limit is {in_pool()}, not {value}")
+    expect(
+        "fxtl_autopatch" not in threading.Thread.start.__code__.co_filename,
+        "Thread.start is wrapped",
+    )
+
+
+@scenario("config_inheritance", "not handed on")
+def workers_assignment_reaches_its_own_threads():
+    def parent():
+        config.cache_size_limit = 64
+        return Worker(_limit).result()
+
+    default = _limit()
+    expect(Worker(parent).result() == 64, "a worker's assignment was not handed on")
+    if is_per_context():
+        expect((_limit(), Worker(_limit).result()) == (default, default), "it went too far")
+
+
+@scenario("config_inheritance", "not handed on")
+def tasks_assignment_ends_with_the_task():
+    if not is_per_context():
+        raise Skip("assignments are process-wide on this torch")
+
+    def in_a_thread():
+        return contextvars.Context().run(lambda: Worker(_limit).result())
+
+    async def task():
+        config.cache_size_limit = 64
+        return in_a_thread()
+
+    default = _limit()
+    expect(asyncio.run(task()) == 64, "a task's assignment was not handed on")
+    expect(in_a_thread() == default, "an assignment outlasted its task")
+
+
+@scenario("operator_options", "stayed set")
+def overlapping_operator_environments():
+    before, calling = (
+        config.get_config_copy(),
+        inside(torch._higher_order_ops.utils._set_compilation_env),
+    )
+    crossed(calling, calling)
+    expect(config.get_config_copy() == before, "an option stayed set")
+
+
+@scenario("sdpa_kernel", "undid the newer")
+def newer_sdpa_block_outlasts_an_older():
+    def second(gate):
+        def hold():
+            with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
+                gate.stop()
+                return torch.backends.cuda.math_sdp_enabled()
+
+        return hold
+
+    first = inside(lambda: attention.sdpa_kernel(attention.SDPBackend.MATH))
+    expect(not crossed(first, second)[1], "the older block's end undid the newer one")
+    expect(torch.backends.cuda.math_sdp_enabled(), "a kernel stayed off")

@@ -11,66 +11,82 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, environment
+from helpers import ROOT, TORCH, environment, needs_stand_in
 
-from fxtl_autopatch import _scenarios
+from fxtl_autopatch import _races
 from fxtl_autopatch._patches import PATCHES
-from fxtl_autopatch._scenarios.harness import SCENARIOS
+from fxtl_autopatch._races.harness import SCENARIOS
 
-EXTRA = ["scenarios_alone", "scenarios_faults"]
-for module in [*(f"{_scenarios.__name__}.{area}" for area in _scenarios.AREAS), *EXTRA]:
+FILES = "tracing compiling switches export autograd seeds loading gpu alone interruptions limits"
+EXTRA = [f"patches.{name}" for name in FILES.split()]
+for module in [*(f"{_races.__name__}.{area}" for area in _races.AREAS), *EXTRA]:
     importlib.import_module(module)
 
-TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
+OPT_IN = [name for name, patch in PATCHES.items() if patch.opt_in]
 # The limits that only some versions have.
 HAS_LIMIT = {
     "graph_break_during_fullgraph_call": (2, 12) <= TORCH < (2, 15),
     "isolated_call_during_compiled_call": TORCH < (2, 15),
     "guard_skipping_during_a_call": TORCH < (2, 15),
+    "evaluation_beside_training_under_autocast": TORCH < (2, 10),
 }
+# Stock PyTorch passes these two: the package brings the first limit in, and the patch mends a
+# fault that the other patches would bring in.
+OUR_OWN_LIMIT, MENDS_OUR_OWN = "backend_draws_while_another_thread_runs", "autograd_threads"
 
 
 def about(*kinds):
-    return [name for name, (kind, _) in SCENARIOS.items() if kind in kinds]
+    return [name for name, scenario in SCENARIOS.items() if scenario.patch in kinds]
 
 
 def first_race(patch):
     return about(patch)[0]
 
 
-@pytest.fixture(scope="module")
-def results():
-    def column(names, **variables):
-        with tempfile.TemporaryFile("w+") as errors:
-            rows = _scenarios.run(
-                *names,
-                *(f"+{module}" for module in EXTRA),
-                environment=environment(PYTHONPATH=ROOT / "tests", **variables),
-                errors=errors,
-            )
-            found = {row["scenario"]: row for row in rows}
-            errors.seek(0)
-            return found, errors.read()
+def run_scenarios(names, **variables):
+    with tempfile.TemporaryFile("w+") as errors:
+        variables = environment(**{"PYTHONPATH": ROOT / "tests", **variables})
+        modules = (f"+{module}" for module in EXTRA)
+        rows = _races.run(*names, *modules, environment=variables, errors=errors)
+        found = {row["scenario"]: row for row in rows}
+        errors.seek(0)
+        assert list(found) == names, errors.read()
+        return found
 
+
+@pytest.fixture(scope="module")
+def results(stand_in_built):
+    def patched_column():
+        by_default = [name for name in SCENARIOS if name not in about(*OPT_IN)]
+        opted_in = run_scenarios(about(*OPT_IN), FXTL_DISABLE="", FXTL_ENABLE=",".join(usable))
+        return run_scenarios(by_default, FXTL_DISABLE="") | opted_in
+
+    usable = [name for name in OPT_IN if name != "model_loading" or TORCH >= (2, 6)]
     with ThreadPoolExecutor(2) as pool:
-        patched = pool.submit(column, list(SCENARIOS), FXTL_DISABLE="")
-        stock = pool.submit(column, about(*PATCHES, "(alone)"), FXTL_DISABLE="1")
-    assert patched.result()[0].keys() == SCENARIOS.keys(), patched.result()[1]
+        patched = pool.submit(patched_column)
+        stock = pool.submit(run_scenarios, about(*PATCHES, "(alone)", "(limit)"), FXTL_DISABLE="1")
     if path := os.environ.get("MATRIX_RESULTS"):
         table = {"torch": torch.__version__, "python": sys.version.split()[0], "patches": {}}
         for patch in PATCHES:
-            rows = [column.result()[0][first_race(patch)] for column in (stock, patched)]
+            rows = [column.result()[first_race(patch)] for column in (stock, patched)]
             table["patches"][patch] = [rows[1]["state"], *(row["result"] for row in rows)]
         Path(path).write_text(json.dumps(table))
     return {"stock": stock.result(), "patched": patched.result()}
 
 
 def outcome(results, column, name):
-    rows, errors = results[column]
-    if rows[name]["result"] == "skip":
-        pytest.skip(rows[name]["detail"])
-    print(errors.partition(f"--- {name}\n")[2].partition("\n--- ")[0])
-    return rows[name]
+    row = results[column][name]
+    if row["result"] == "skip":
+        pytest.skip(row["detail"])
+    print(row["traceback"])
+    return row
+
+
+def has_its_fault(row):
+    """Whether it failed. Any failure but the scenario's own is an error of the test."""
+    pattern = SCENARIOS[row["scenario"]].fault
+    assert row["result"] == "ok" or (pattern and re.search(pattern, row["detail"])), row["detail"]
+    return row["result"] == "fault"
 
 
 @pytest.mark.parametrize("name", about(*PATCHES, "(fault)"))
@@ -79,33 +95,53 @@ def test_patched_is_clean(results, name):
     assert row["result"] == "ok", row["detail"]
 
 
-@pytest.mark.parametrize("patch", PATCHES)
-def test_stock_has_the_fault_exactly_where_the_patch_applies(results, patch):
-    state = results["patched"][0][first_race(patch)]["state"]
-    assert state in ("applied", "not_needed")
-    # This one mends a fault that the others would bring in; test_hook.py shows it.
-    faulty = state == "applied" and patch != "autograd_threads"
-    assert (outcome(results, "stock", first_race(patch))["result"] == "fault") == faulty
+@pytest.mark.parametrize("name", about(*PATCHES))
+def test_stock_fails_only_in_the_way_that_the_scenario_is_about(results, name):
+    patch = SCENARIOS[name].patch
+    faulty = has_its_fault(outcome(results, "stock", name))
+    if name == first_race(patch):  # it must fail exactly where the patch applies
+        state = results["patched"][name]["state"]
+        assert state in ("applied", "not_needed")
+        assert faulty == (state == "applied" and patch != MENDS_OUR_OWN)
 
 
 @pytest.mark.parametrize("name", about("(alone)"))
-def test_one_thread_sees_no_difference(results, name):
+def test_a_right_program_sees_no_difference(results, name):
     stock, patched = (outcome(results, column, name) for column in ("stock", "patched"))
     assert stock["result"] == "ok", stock["detail"]
     assert (patched["result"], patched["detail"]) == ("ok", stock["detail"])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xfail(HAS_LIMIT.get(name, True), reason="a limit"))
-        for name in about("(limit)")
-    ],
+@pytest.mark.parametrize("name", about("(limit)"))
+def test_limit_is_there_and_is_stocks_too(results, name):
+    expected = HAS_LIMIT.get(name, True)
+    assert has_its_fault(outcome(results, "patched", name)) == expected
+    on_stock = has_its_fault(outcome(results, "stock", name))
+    assert on_stock == (name != OUR_OWN_LIMIT) or not expected
+
+
+def test_each_limit_is_documented_and_says_whether_it_warns():
+    text = (ROOT / "docs/limits.md").read_text()
+    assert sorted(re.findall(r"Scenario: `(\w+)`", text)) == sorted(about("(limit)"))
+    assert text.count("\n### ") == text.count("\n- Warns: ")
+
+
+@pytest.mark.skipif(
+    "OLDER_LIBRARIES" not in os.environ,
+    reason="the matrix installs them beside one torch",
 )
-def test_limit(results, name):
-    assert outcome(results, "patched", name)["result"] == "ok"
+def test_model_loading_with_older_libraries():
+    path = os.pathsep.join([os.environ["OLDER_LIBRARIES"], str(ROOT / "tests")])
+    names = about("model_loading")
+    stock = run_scenarios(names, FXTL_DISABLE="1", PYTHONPATH=path)
+    patched = run_scenarios(names, FXTL_ENABLE="model_loading", FXTL_STRICT="1", PYTHONPATH=path)
+    assert [name for name in names if not has_its_fault(stock[name])] == []
+    assert [row["detail"] for row in patched.values() if row["result"] != "ok"] == []
 
 
-def test_each_limit_is_documented():
-    documented = re.findall(r"Scenario: `(\w+)`", (ROOT / "docs/limits.md").read_text())
-    assert sorted(documented) == sorted(about("(limit)"))
+@needs_stand_in
+@pytest.mark.parametrize("name", _races.ON_DEVICE)
+def test_the_races_for_a_gpu_on_the_stand_in(stand_in_built, name):
+    variables = environment(PYTHONPATH=ROOT / "tests", FXTL_ENABLE=_races.ON_DEVICE[name][0])
+    row = _races.run_on_device(name, "sim", "+stand_in", environment=variables)
+    assert row["result"] == "ok", row.get("traceback", row["detail"])

@@ -12,6 +12,10 @@ from torch import nn
 
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
+    FOREIGN_TRACER,
+    LOST_PATCHER,
+    NESTED,
+    SCENARIOS,
     TIMEOUT,
     Gate,
     Work,
@@ -42,6 +46,7 @@ def warm_math() -> Work:
     return warm(lambda t: t / math.sqrt(t.shape[-1]))
 
 
+_CRASHES = f"{NESTED}|{FOREIGN_TRACER}|ran eagerly|compiled again"
 for _holder in (
     work.symbolic_trace,
     work.make_fx_trace,
@@ -55,13 +60,14 @@ for _holder in (
         ("fx_patcher", warm_module),
     ):
         _name = f"{_bystander.__name__}_during_{_holder.__name__}"
-        scenario(_patch, _name)(partial(beside, _holder, _bystander))
-    scenario("fx_flag", f"first_call_during_{_holder.__name__}")(
+        if _name not in SCENARIOS:
+            scenario(_patch, _CRASHES, name=_name)(partial(beside, _holder, _bystander))
+    scenario("fx_flag", _CRASHES, name=f"first_call_during_{_holder.__name__}")(
         partial(beside, _holder, lambda: work.first_call, may_wait=True)
     )
 
 
-scenario("fx_patcher", "warm_math_during_symbolic_trace")(
+scenario("fx_patcher", _CRASHES, name="warm_math_during_symbolic_trace")(
     partial(beside, work.symbolic_trace, warm_math)
 )
 
@@ -79,14 +85,14 @@ def uses_wrapped_functions(gate: Gate) -> Work:
     return lambda: torch.fx.symbolic_trace(function)
 
 
-@scenario("fx_patcher")
+@scenario("fx_patcher", FOREIGN_TRACER)
 def overlapping_symbolic_traces() -> None:
     for traced in crossed(work.symbolic_trace, work.symbolic_trace):
         expect(targets(traced.graph) == ["linear", "drop", "relu"], "a graph came out wrong")
     expect_healthy()
 
 
-@scenario("fx_patcher")
+@scenario("fx_patcher", f"not Proxy|{LOST_PATCHER}")
 def overlapping_traces_of_wrapped_functions() -> None:
     originals = [leaf, sqrt, math.floor]
     for traced in crossed(uses_wrapped_functions, uses_wrapped_functions):
@@ -96,14 +102,14 @@ def overlapping_traces_of_wrapped_functions() -> None:
     expect_healthy()
 
 
-@scenario("fx_patcher")
+@scenario("fx_patcher", f"{NESTED}|silently changed|{FOREIGN_TRACER}")
 def trace_resumes_during_compile() -> None:
     traced, _ = crossed(work.symbolic_trace, work.backend)
     expect(targets(traced.graph) == ["linear", "drop", "relu"], "the graph silently changed")
     expect_healthy()
 
 
-@scenario("fx_patcher")
+@scenario("fx_patcher", f"{NESTED}|compiled again")
 def warm_wrapped_function_during_compile() -> None:
     beside(work.aot_trace, lambda: warm(lambda t: leaf(t) + 1))
 
@@ -125,18 +131,17 @@ def helper_thread_joins_the_trace() -> None:
     expect(helped.code == inline.code, "the helper's part of the graph differs")
 
 
-@scenario("fx_flag")
+@scenario("fx_flag", FOREIGN_TRACER)
 def trace_waits_for_a_compiling_thread() -> None:
     torch.fx.symbolic_trace(lambda x: (start(work.first_call).result(), x + 1)[1])
 
 
-scenario("is_compiling", "is_compiling_during_export")(partial(flags_stay_false, work.export))
+scenario("is_compiling", "saw True", name="is_compiling_during_compile")(
+    partial(flags_stay_false, work.backend)
+)
 
 
-scenario("is_compiling", "is_compiling_during_compile")(partial(flags_stay_false, work.backend))
-
-
-@scenario("is_compiling")
+@scenario("is_compiling", "drifted")
 def optimizer_during_compile() -> None:
     def train() -> Any:
         weight = nn.Parameter(torch.arange(4.0))
@@ -150,13 +155,13 @@ def optimizer_during_compile() -> None:
     expect(same(during(gate, work.backend(gate), train)[1], wanted), "the optimizers drifted")
 
 
-@scenario("node_meta")
+@scenario("node_meta", "compiled again")
 def warm_call_during_annotate() -> None:
     annotate = need(torch.fx.traceback, "annotate")
     beside(work.inside(lambda: annotate({"owner": "another thread"})), warm)
 
 
-@scenario("node_meta")
+@scenario("node_meta", "left behind")
 def interpreter_outlasts_aot_trace() -> None:
     def interpret(gate: Gate) -> Work:
         graph = torch.fx.Graph()
@@ -170,7 +175,7 @@ def interpreter_outlasts_aot_trace() -> None:
     expect(not left, f"node metadata was left behind: {sorted(left)}")
 
 
-@scenario("make_fx")
+@scenario("make_fx", f"left changed: nn.Module|{LOST_PATCHER}")
 def make_fx_outlasts_aot_trace() -> None:
     traced = crossed(work.aot_trace, work.make_fx_trace)[1]
     expect(same(traced(X), X.sin()), "the graph came out wrong")

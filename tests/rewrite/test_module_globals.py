@@ -6,6 +6,7 @@ import pickle
 import random
 import sys
 import textwrap
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,9 +15,10 @@ from unittest import mock
 import pytest
 
 from fxtl_autopatch._errors import Unfamiliar
-from fxtl_autopatch._source import Source
-from fxtl_autopatch._target import Target
-from fxtl_autopatch._threads import Fresh, Slot, Switch
+from fxtl_autopatch._rewrite.source import Source
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.blocks import Switch
+from fxtl_autopatch._state.slots import MutableSlot, Slot
 
 PRELUDE = """
 import contextlib, functools
@@ -92,9 +94,9 @@ def load(tmp_path):
     return load
 
 
-def isolate(module, slot=None, *, hot=(), late=False):
-    target = Target(module, Source(module, late=late))
-    target.isolate({"G": slot or Slot(0)}, hot=hot)
+def isolate(module, slot=None, *, quick_in=(), late=False):
+    target = Target(Source(module, late=late), (0, 0))
+    target.isolate({"G": slot or Slot(0)}, quick_in=quick_in)
     return target
 
 
@@ -131,7 +133,7 @@ def test_each_thread_behaves_as_with_a_stock_module_of_its_own(load, seed):
     for number, shape in enumerate(shapes):
         text += "\n" * rng.randint(1, 3) + shape.replace("F", f"f{number}") + "\n"
     shared, private = load(text), [load(text) for _ in range(3)]
-    isolate(shared, hot=rng.choice([(), ["G"]]), late=seed % 4 == 0)
+    isolate(shared, quick_in=[f"f{n}" for n in range(12) if rng.random() < 0.5])
     with ExitStack() as stack:
         threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in private]
         for _ in range(200):
@@ -165,19 +167,19 @@ def test_the_module_still_imports_lists_and_pickles(load, monkeypatch):
 
 def test_mutable_values_are_fresh_in_each_thread(load):
     module = load("G = ['first']\ndef add(x):\n    G.append(x)\n    return G")
-    isolate(module, Fresh(list))
+    isolate(module, MutableSlot(list))
     assert elsewhere(lambda: module.add(1)) == [1]
     assert module.add(2) == ["first", 2]
 
 
 def test_a_switch_is_shared_except_while_it_is_open(load):
     module, switch = load("G = 0\ndef get():\n    return G"), Switch()
-    isolate(module, switch, hot=["G"])
+    isolate(module, switch, quick_in=["get"])
     module.G = 1
-    switch.open()
+    block = switch.open()
     module.G = 2
     assert (module.get(), elsewhere(module.get)) == (2, 1)
-    switch.close()
+    block.close()
     assert module.get() == 1
 
 
@@ -192,7 +194,7 @@ def test_undo_gives_back_the_stock_module(load):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("H = 0", "no global called G"),
+        ("H = 0", "it has no G"),
         ("G = 0\nf = lambda: G", "lambda"),
         ("G = 0\ndef f():\n    global G\n    import os as G", "unusual"),
         ("G = 0\ndef f():\n    global G\n    return (G := 1)", "unusual"),
@@ -200,7 +202,7 @@ def test_undo_gives_back_the_stock_module(load):
 )
 def test_what_cannot_be_rewritten_is_refused_and_undone(load, text, cause):
     module = load(f"def first():\n    return G\n{text}")
-    code, target = module.first.__code__, Target(module, Source(module))
+    code, target = module.first.__code__, Target(Source(module), (0, 0))
     with pytest.raises(Unfamiliar, match=cause):
         target.isolate({"G": Slot(0)})
     target.undo()
@@ -221,3 +223,15 @@ def test_a_call_under_way_is_refused(load):
     with pytest.raises(Unfamiliar, match="is running"):
         isolate(module, late=True)
     assert next(generator) == 0
+
+
+def test_a_late_start_leaves_the_global_for_calls_in_other_threads(load):
+    module = load("G = 0\ndef f(gate):\n    gate.wait(60)\n    gate.wait(60)\n    return G")
+    gate = threading.Barrier(2)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(module.f, gate)
+        gate.wait(60)
+        isolate(module, late=True)
+        module.G = 1
+        gate.wait(60)
+        assert (call.result(60), module.G) == (0, 1)

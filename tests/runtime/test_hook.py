@@ -2,7 +2,6 @@
 
 import importlib.util
 import py_compile
-import sys
 from pathlib import Path
 
 import pytest
@@ -57,7 +56,7 @@ def test_start_up_is_silent_and_loads_one_module():
     assert python(alone, "-S", PYTHONPATH=home).stdout.split() == ["fxtl_autopatch"]
 
 
-@pytest.mark.parametrize("value", ["1", "true", "YES", " On "])
+@pytest.mark.parametrize("value", ["1", "true", "YES", " On ", '"1"'])
 def test_disabled_leaves_no_finder(value):
     assert python(FINDERS, FXTL_DISABLE=value).stdout == "0\n"
 
@@ -85,21 +84,22 @@ def test_stock_fails_the_probe_and_assert_active():
 def test_every_patch_fits_and_no_function_is_missed():
     code = """
         import dis, gc, importlib.machinery, sys, types, fxtl_autopatch
-        from fxtl_autopatch import _functions, _patches, _per_thread
+        from fxtl_autopatch import _patches
+        from fxtl_autopatch._rewrite import functions, module_globals
         fxtl_autopatch.assert_active()
         print(*sorted({p["state"] for p in fxtl_autopatch.status().values()}))
         for function in [f for f in gc.get_objects() if type(f) is types.FunctionType]:
             module = sys.modules.get(function.__globals__.get("__name__"))
             if hasattr(type(module), "_fxtl_base") and vars(module) is function.__globals__:
                 assert type(module.__loader__) is importlib.machinery.SourceFileLoader
-                moved = _per_thread._isolated(type(module))
-                for code in _functions.nested_code(function.__code__):
+                moved = module_globals._isolated(type(module))
+                for code in functions.nested_code(function.__code__):
                     for op in dis.get_instructions(code) if {*moved} & {*code.co_names} else ():
                         assert not ("GLOBAL" in op.opname and op.argval in moved), function
     """
     done = python(code, FXTL_STRICT=1, FXTL_DEBUG=1)
     assert done.stdout == "applied not_needed\n"
-    assert all(f"]: {name}: " in done.stderr for name in PATCHES)
+    assert all(f"]: {name}: " in done.stderr for name in PATCHES if not PATCHES[name].opt_in)
 
 
 def test_install_after_torch_is_in_use():
@@ -126,9 +126,9 @@ def test_disabling_a_patch_takes_its_dependants_along():
 
 def test_engine_threads_would_lose_state_without_their_patch():
     code = """
-        from fxtl_autopatch import _threads
-        from fxtl_autopatch._scenarios import tracing
-        _threads.lenders.clear()
+        from fxtl_autopatch._races import tracing
+        from fxtl_autopatch._state import threads
+        threads.helper_lookups.clear()
         tracing.engine_thread_sees_its_callers_state()
     """
     assert "lost its caller's state" in python(code, status=1).stderr
@@ -199,7 +199,7 @@ assert importlib.util.find_spec("torch")
 import torch
 
 def isolated(module, name):
-    return hasattr(module, name) and name not in vars(module)
+    return hasattr(module, name) and name in vars(type(module))
 
 importlib.reload(torch.fx.traceback)
 assert isolated(torch.fx.traceback, "current_meta")
@@ -251,23 +251,3 @@ import torch
 sys.meta_path = usual
 {REPORT}"""
     assert last_json(python(code))["protected"]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="compares with Linux's clocks")
-@pytest.mark.parametrize("clocks", [True, False])
-def test_activity_tells_a_waiting_thread_from_one_that_ran(clocks):
-    code = f"""
-        import sys, threading
-        from fxtl_autopatch import _activity
-        _activity._FINE_CLOCKS &= {clocks}
-        go, ran = threading.Event(), threading.Event()
-        def work():
-            go.wait(60), ran.set(), threading.Event().wait(60)
-        threading.Thread(target=work, daemon=True).start()
-        # The thread needs a moment to reach its wait; give it the GIL until it has.
-        settled = lambda a: not ran.wait(0.01) and a.alone() and a
-        activity = next(filter(None, (settled(_activity.Activity()) for _ in range(3000))))
-        go.set(), ran.wait(60)
-        print(activity.alone())
-    """
-    assert python(code).stdout == "False\n"

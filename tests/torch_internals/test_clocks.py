@@ -1,57 +1,45 @@
-"""Telling whether another thread has run."""
+"""Telling whether another thread has run, and the queue that gives up on an idle holder."""
 
+import sys
+import threading
+
+import pytest
 from helpers import python
 
+from fxtl_autopatch._torch import compile_locks
 
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the clocks")
 def test_idle_busy_and_housekeeping_threads():
     code = """
         import multiprocessing, threading
-        from fxtl_autopatch._activity import Activity
+        from fxtl_autopatch._torch.clocks import Stopwatch
 
-        queue = multiprocessing.Queue()
+        watch, queue = Stopwatch(), multiprocessing.Queue()
         queue.put(None)  # starts its feeder thread
-        print(threading.active_count(), Activity().any_threads())
+        print(threading.active_count(), watch.others_ran())
 
         go, went = threading.Event(), threading.Event()
-        threading.Thread(target=lambda: go.wait(60) and went.set()).start()
+        work = lambda: (go.wait(60), went.set(), threading.Event().wait(60))
+        threading.Thread(target=work, daemon=True).start()
         # The thread is idle once it has got as far as its wait.
-        print(any(Activity().alone() for _ in range(100_000)))
-        others = Activity()
+        print(all(Stopwatch().others_ran() for _ in range(100_000)))
+        watch = Stopwatch()
         go.set()
-        print(went.wait(60), others.alone())
+        print(went.wait(60), watch.others_ran())
     """
-    assert python(code).stdout.split() == ["2", "False", "True", "True", "False"]
+    assert python(code).stdout.split() == ["2", "False", "False", "True", "True"]
 
 
-def test_no_collection_starts_while_other_threads_are_looked_at():
-    code = """
-        import gc, sys, threading
-        from fxtl_autopatch._threads import top_frames
+def test_a_holder_that_waits_for_the_next_in_line_is_no_deadlock(monkeypatch):
+    monkeypatch.setattr(compile_locks, "PATIENCE", 0.2)
+    queue, done = compile_locks.Queue(), threading.Event()
 
-        done, making = threading.Event(), []
-        threading.Thread(target=done.wait, args=(60,)).start()
-        sys.addaudithook(lambda name, _: "current_frames" in name and making.append(gc.isenabled()))
-        for switch in (gc.enable, gc.disable):
-            switch()
-            print(len(top_frames()), gc.isenabled())
-        done.set()
-        print(any(making) and sys.version_info[:2] == (3, 11))
-    """
-    assert python(code).stdout.split() == ["2", "True", "2", "False", "False"]
+    def helper():
+        with queue.turn():
+            done.set()
 
-
-def test_looking_at_threads_keeps_no_frame_alive():
-    code = """
-        import gc, weakref
-        from fxtl_autopatch._activity import Activity
-        from fxtl_autopatch._threads import only_thread
-
-        def caller(look):
-            local = set()
-            look()
-            return weakref.ref(local)
-
-        gc.disable()
-        print(caller(only_thread)(), caller(Activity().alone)())
-    """
-    assert python(code).stdout.split() == ["None", "None"]
+    with queue.turn():
+        threading.Thread(target=helper, daemon=True).start()
+        assert done.wait(60)
+    assert queue.meetings == 1

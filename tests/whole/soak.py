@@ -1,6 +1,6 @@
 """A free-running mix of everything that threads do with PyTorch, each step checking itself.
 
-    python tests/soak.py --seconds 600
+    python tests/whole/soak.py --seconds 600
 
 The seed fixes each thread's choice of work, though not how the threads interleave. Nothing but
 `torch` is imported beforehand, so the threads make the first imports of the compiler themselves.
@@ -8,6 +8,7 @@ The seed fixes each thread's choice of work, though not how the threads interlea
 
 import argparse
 import builtins
+import copy
 import faulthandler
 import gc
 import io
@@ -26,6 +27,9 @@ from types import FunctionType
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxtl_autopatch
 
 HANG = 600  # seconds for one step; a cold Inductor compile on a busy machine takes a while
 SIZES = (2, 3, 5)
@@ -38,7 +42,7 @@ class Net(nn.Module):
         self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
 
     def forward(self, x):
-        return self.second(nn.functional.silu(self.first(x))) / math.sqrt(max(4, 2))
+        return self.second(nn.functional.silu(self.first(x))) / math.sqrt(4)
 
 
 def loss_of(net, x):
@@ -48,8 +52,8 @@ def loss_of(net, x):
 class Compiled:
     """`loss_of` under new code, so that it compiles afresh. Calls must run a graph."""
 
-    def __init__(self, backend):
-        self.backend, self.graphs = backend, []
+    def __init__(self, backend, shapes):
+        self.backend, self.shapes, self.graphs = backend, shapes, []
         function = FunctionType(loss_of.__code__.replace(), dict(globals()))
         self.function = torch.compile(function, backend=self.compile, dynamic=False)
 
@@ -67,7 +71,9 @@ class Compiled:
         mine.ran = False
         loss = self.function(net, x)
         assert mine.ran, "a call silently ran eagerly"
-        assert len(self.graphs) <= len(SIZES), f"{len(self.graphs)} compiles of {len(SIZES)} shapes"
+        assert len(self.graphs) <= self.shapes, (
+            f"{len(self.graphs)} compiles of {self.shapes} shapes"
+        )
         return loss
 
 
@@ -77,7 +83,7 @@ shared = {}
 def compiled(use, backend, rng):
     """All threads share one function for each use, and now and then it is replaced."""
     if (use, backend) not in shared or rng.random() < 0.1:
-        shared[use, backend] = Compiled(backend)
+        shared[use, backend] = Compiled(backend, len(SIZES) * (2 if use == "device" else 1))
     return shared[use, backend]
 
 
@@ -95,12 +101,28 @@ def train_with_inductor(net, x, rng):
     train(net, x, rng, "inductor")
 
 
+def train_on_a_device(net, x, rng):
+    """The reentrant checkpoint has a device's thread compile, and run a backward of its own."""
+    import stand_in
+
+    net, x = copy.deepcopy(net).to(stand_in.DEVICES[0]), x.to(stand_in.DEVICES[0]).requires_grad_()
+    checkpoint(compiled("device", "aot_eager", rng), net, x, use_reentrant=True).backward()
+    close(x.grad.cpu(), torch.autograd.grad(loss_of(net, x), x)[0].cpu())
+
+
 def serve(net, x, rng):
     function = compiled("serve", "eager", rng)
     with torch.no_grad():
         for _ in range(50):
             close(function(net, x), loss_of(net, x))
             assert not torch.compiler.is_compiling()
+
+
+def serve_max(net, x, rng):
+    """Another thread's export may make this compile again, but neither fail nor go wrong."""
+    code = (lambda t: t * max(t.shape[0], 3) - min(t.shape[0], 3)).__code__.replace()
+    function = FunctionType(code, dict(globals()))
+    close(torch.compile(function, backend="eager", dynamic=True, fullgraph=True)(x), function(x))
 
 
 def calls(graph):
@@ -153,11 +175,23 @@ def switch(net, x, rng):
         assert config.cache_size_limit == limit, "another thread's option"
     assert config.cache_size_limit < 100, "an option stuck"
     if hasattr(torch.compiler, "set_stance"):
-        with torch.compiler.set_stance("force_eager"):
+        # Others see a stance between its call and its `with`, unless that call is in a block.
+        with torch.compiler.set_stance("default"), torch.compiler.set_stance("force_eager"):
             net(x)
 
 
-JOBS = [train, train_with_inductor, serve, symbolic_trace, make_fx, export, draw, switch]
+JOBS = [
+    train,
+    train_with_inductor,
+    train_on_a_device,
+    serve,
+    serve_max,
+    symbolic_trace,
+    make_fx,
+    export,
+    draw,
+    switch,
+]
 
 
 def state():
@@ -196,7 +230,7 @@ def run_threads(count, until, jobs, seed, done, failures):
 
 def bytes_kept_per_thread(count, failures):
     """Memory that is still held after short-lived threads which touch each kind of state."""
-    net, x, rng, function = Net(), torch.ones(2, 4), random.Random(0), Compiled("aot_eager")
+    net, x, rng, function = Net(), torch.ones(2, 4), random.Random(0), Compiled("aot_eager", 1)
 
     def work(number):
         try:
@@ -236,6 +270,11 @@ def main():
     torch.set_num_threads(1)
 
     jobs = [job for job in JOBS if job.__name__ not in args.without]
+    if torch.__version__ < "2.6":
+        jobs = [job for job in jobs if job is not train_on_a_device]
+    elif train_on_a_device in jobs:
+        sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        import stand_in  # noqa: F401 (before the first backward)
     before, done, failures = state(), [], []
     # Switching threads every few bytecodes finds the races whose window is a line or two.
     for count, interval in ((8, 5e-3), (4, 1e-5), (16, 2e-4)):
@@ -243,6 +282,7 @@ def main():
         until = time.monotonic() + args.seconds / 3
         run_threads(count, until, jobs, f"{args.seed}/{count}", done, failures)
         failures += [f"left changed: {key}" for key, now in state().items() if now != before[key]]
+    failures += [f"a false alarm: {race}" for race in fxtl_autopatch.report()["races"]]
     print(f"torch {torch.__version__}: {dict(Counter(done))}")
     if args.short_threads:
         kept = bytes_kept_per_thread(args.short_threads, failures)

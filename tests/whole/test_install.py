@@ -40,6 +40,7 @@ def test_the_wheel_is_typed_and_leaves_torch_alone(dist):
         names = wheel.namelist()
         metadata = wheel.read(next(n for n in names if n.endswith("/METADATA"))).decode()
     assert {"fxtl_autopatch.pth", "fxtl_autopatch/py.typed"} <= set(names)
+    assert not any("limits" in name or "alone" in name for name in names)  # only `check`'s races
     required = [line for line in metadata.splitlines() if line.startswith("Requires-Dist")]
     assert [line for line in required if "extra" not in line] == [
         "Requires-Dist: importlib-metadata",

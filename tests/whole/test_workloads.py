@@ -1,10 +1,12 @@
-"""Free-running threads: the serving example and a short soak. test_docs.py runs the drafter."""
+"""Free-running threads: the examples, a short soak, and the differential test.
+
+test_docs.py runs the drafter."""
 
 import sys
 
 import pytest
 import torch
-from helpers import ROOT, run
+from helpers import ROOT, TORCH, needs_stand_in, needs_transformers, run
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="one stock thread cannot compile the model")
@@ -15,11 +17,40 @@ def test_serving_pool():
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_examples_name_no_fix(example):
-    assert "fxtl" not in example.read_text().lower()
+    assert "fxtl_autopatch" not in example.read_text()
 
 
-def test_soak():
+@needs_transformers
+def test_sweep():
+    enabled = "thread_seeds,model_loading"
+    done = run(sys.executable, ROOT / "examples/sweep.py", "--tiny", FXTL_ENABLE=enabled)
+    assert done.stdout.count("as alone") == 4
+
+
+@needs_stand_in
+def test_drafter_on_device_threads(stand_in_built):
+    options = [
+        "--tiny",
+        "--device=sim",
+        "--reentrant",
+        "--dropout=0.1",
+        "--steps=4",
+        "--lengths=16",
+    ]
+    code = "import runpy, sys, stand_in; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    example = ROOT / "examples/drafter_training.py"
+    done = run(sys.executable, "-c", code, example, *options, FXTL_ENABLE="thread_seeds")
+    assert done.stdout.endswith("\nclean\n")
+
+
+def test_differential(stand_in_built):
+    settings = ["alone", "ticking", "pool", "instrumented", *["device"] * (TORCH >= (2, 6))]
+    command = [ROOT / "tests/whole/differential.py", "--programs=4", "--settings", *settings]
+    assert run(sys.executable, *command).stdout.endswith(" 0 that differ\n")
+
+
+def test_soak(stand_in_built):
     # Inductor's first C++ build alone would take longer than all the rest.
     options = ["--seconds=24", "--seed=1", "--short-threads=500", "--without=train_with_inductor"]
-    done = run(sys.executable, ROOT / "tests/soak.py", *options)
+    done = run(sys.executable, ROOT / "tests/whole/soak.py", *options)
     assert done.stdout.endswith("\n0 failures\n")

@@ -10,11 +10,18 @@ from typing import Any
 
 import torch
 
-from ..._rewrite.edits import require, surround, within
+from ..._rewrite.edits import prologue, require, surround, within
 from ..._rewrite.target import Target
 from ..._state.slots import Tally
 from ..._state.threads import get_ident
-from ..._torch.cache_entries import Compile, compiles, in_callback, is_one_shot, real_entries
+from ..._torch.cache_entries import (
+    Compile,
+    compiles,
+    in_callback,
+    is_one_shot,
+    mark_invalid,
+    real_entries,
+)
 from ..._torch.compile_locks import DYNAMO
 
 _LOOK_AGAIN = """
@@ -118,3 +125,8 @@ def apply(target: Target) -> None:
         target.replace("_get_cache_entries_for_region", _without_one_shots)
         target.replace("_get_total_cache_entry_count", lambda stock: lambda c: len(real_entries(c)))
     target.count(_reuses)
+
+
+def invalidation(target: Target) -> None:
+    edit = prologue("_fxtl_mark_invalid(self)")
+    target.edit("CheckFunctionManager.invalidate", edit, mark_invalid=mark_invalid)

@@ -1,32 +1,45 @@
 """A compile saves process-wide settings and puts them back when it ends.
 
 So a default dtype, determinism, a matmul precision or a warnings filter that another thread sets
-meanwhile is undone. Now torch's setters note who calls them, and a setting that only another thread
-has set is left alone. A frame that was traced across the change may have seen both values, so it is
-compiled again.
+meanwhile is undone. Now torch's setters note their calls, and a compile ends with another
+thread's call in place of its own restore. A frame that was traced across the change may have seen
+both values, so it is compiled again.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..._rewrite.edits import prologue, substitute, within, wrap_body
+from ..._rewrite.edits import prologue, require, substitute, within, wrap_body
 from ..._rewrite.target import Target
 from ..._state.namespaces import BUILTINS
 from ..._state.slots import Slot, Tally
 from ..._state.threads import get_ident
 from . import anomaly_detection
 
+# Each setter's setting, and the function and arguments that repeat its call.
 _SETTERS = {
     "torch": {
-        "set_default_dtype": "dtype",
-        "set_default_tensor_type": "dtype",
-        "use_deterministic_algorithms": "determinism",
-        "set_deterministic_debug_mode": "determinism",
-        "set_float32_matmul_precision": "precision",
+        "set_default_dtype": ("'dtype'", "_C._set_default_dtype, d"),
+        "set_default_tensor_type": ("'dtype'", "set_default_tensor_type, t"),
+        "use_deterministic_algorithms": (
+            "'determinism'",
+            "_C._set_deterministic_algorithms, mode, warn_only=warn_only",
+        ),
+        "set_deterministic_debug_mode": (
+            "'determinism'",
+            "set_deterministic_debug_mode, debug_mode",
+        ),
+        "set_float32_matmul_precision": ("'precision'", "set_float32_matmul_precision, precision"),
     },
-    "torch.backends.cuda": {"cuBLASModule.__setattr__": "precision"},
+    "torch.backends.cuda": {
+        "cuBLASModule.__setattr__": (
+            "'precision' if name in ('allow_tf32', 'fp32_precision') else name",
+            "setattr, self, name, value",
+        )
+    },
 }
 _RESTORES = {
     "determinism": ("torch.use_deterministic_algorithms", "torch._C._set_deterministic_algorithms"),
@@ -50,12 +63,11 @@ _left_alone = Tally()
 
 
 class Watch:
-    """Which settings this thread, and which others, set during a stretch of compiling."""
+    """The settings that other threads make during a stretch of compiling."""
 
     def __init__(self) -> None:
         self.thread = get_ident()
-        self.own: set[str] = set()
-        self.foreign: set[str] = set()
+        self.foreign: dict[str, Callable[[], object]] = {}  # each with its latest call
 
     def __enter__(self) -> "Watch":
         _watches[self] = None
@@ -65,19 +77,27 @@ class Watch:
         del _watches[self]
 
     def restoring(self, setting: str, setter: Callable[..., object]) -> Callable[..., object]:
-        if setting in self.own or setting not in self.foreign:
+        if setting not in self.foreign:
             return setter
-        _left_alone.meetings += 1
-        return lambda *args, **kwargs: None
+
+        def repeat(*args: object, **kwargs: object) -> None:
+            _left_alone.meetings += 1
+            try:  # this thread may have set it too, while it traced
+                self.foreign[setting]()
+            except (RuntimeError, TypeError):  # as the other thread's call did
+                setter(*args, **kwargs)
+
+        return repeat
 
     def excuses_a_change(self) -> bool:
         """PyTorch raises if the settings have changed. That is of use where we compile again."""
         return bool(self.foreign) and not _can_retry.get()
 
 
-def _note(setting: str) -> None:
+def _note(setting: str, /, *call: Any, **options: Any) -> None:
     for watch in list(_watches):
-        (watch.own if watch.thread == get_ident() else watch.foreign).add(setting)
+        if watch.thread != get_ident():
+            watch.foreign[setting] = partial(*call, **options)
 
 
 class _Attempt(Watch):
@@ -118,18 +138,11 @@ def apply(target: Target) -> None:
     for name, setters in _SETTERS.items():
         module = target.other(name)
         module.provide(note=_note, in_dynamo=torch.compiler.is_dynamo_compiling)
-        for setter, setting in setters.items():
-            module.edit(setter, prologue(f"if not _fxtl_in_dynamo(): _fxtl_note({setting!r})"))
+        for setter, (setting, call) in setters.items():
+            note = f"if not _fxtl_in_dynamo(): _fxtl_note({setting}, {call})"
+            argument = call.replace("=", ", ").split(", ")[-1]
+            module.edit(setter, require(argument), prologue(note))
     target.count(_left_alone)
-
-
-def traced_setter(target: Target) -> None:
-    """Dynamo applies a traced use_deterministic_algorithms() at once, past the Python setter."""
-    target.only_with("_set_deterministic_algorithms", since=(2, 11))
-    edit = substitute(
-        "torch._C._set_deterministic_algorithms()", by="_fxtl_note('determinism') or HERE"
-    )
-    target.edit_naming("_set_deterministic_algorithms", edit, note=_note)
 
 
 joint_trace = anomaly_detection.apply

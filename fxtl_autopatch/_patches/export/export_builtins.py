@@ -25,6 +25,7 @@ def apply(target: Target) -> None:
         math=MATH,
         prepare_dynamo=_prepare_dynamo,
     )
+    target.count(BUILTINS)
     for name in ("builtins.max", "builtins.min"):
         target.declare(name, "is a dispatching function while a non-strict export runs")
     target.declare("math.__class__", "has a property for each function while an export runs")

@@ -23,6 +23,7 @@ _kept = Tally()
 
 def _others_use(code: CodeType | None = None) -> bool:
     """Whether another thread is compiling this code, or any, or has done and is still alive."""
+    used: list[CodeType | None]
     used = [used for thread, used in list(in_callback.values()) if thread != get_ident()]
     for made in [reference() for reference in compiles.valuerefs()]:
         if made and made.thread and made.thread is not owner() and made.thread.is_alive():
@@ -58,6 +59,7 @@ def _unless_in_use(stock: Callable[[Any], None]) -> Callable[[Any], None]:
             stock(function)
         elif code is not None and hasattr(api, "set_code_exec_strategy"):
             # Past the recompile limit the code is marked as never to be traced again.
-            api.set_code_exec_strategy(code, api._FrameExecStrategy())
+            usual = api._FrameAction.DEFAULT
+            api.set_code_exec_strategy(code, api._FrameExecStrategy(usual, usual))
 
     return remove_from_cache

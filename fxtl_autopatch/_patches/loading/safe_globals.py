@@ -17,12 +17,16 @@ _allowed = Switch(frozenset())
 
 def _open(manager: object, classes: Any) -> None:
     allowed = frozenset(classes)
-    Entry(manager, [_allowed], by_user=called_by_user(), value=allowed)
+    Entry(
+        manager, [_allowed], by_user=called_by_user("torch._weights_only_unpickler"), value=allowed
+    )
 
 
 def _in_blocks() -> set[object]:
     # Each block holds only its own, so that nothing outlasts the block that asked for it.
-    return set().union(*(block.shared for block in _allowed.visible()))
+    blocks = _allowed.visible()
+    _allowed.meetings += len(blocks) < len(_allowed.holders)
+    return set().union(*(block.shared for block in blocks))
 
 
 def _clear_blocks() -> None:
@@ -42,4 +46,5 @@ def apply(target: Target) -> None:
     both = substitute("_marked_safe_globals_set", by="HERE | _fxtl_in_blocks()")
     target.edit("_get_safe_globals", both)
     target.edit("_get_user_allowed_globals", both)
+    target.count(_allowed)
     target.edit("_clear_safe_globals", prologue("_fxtl_clear_blocks()"))

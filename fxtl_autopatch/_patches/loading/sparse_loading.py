@@ -20,7 +20,7 @@ class _OwnList:
         return getattr(_own.get(), name)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_own.get())
+        yield from _own.get()
 
     def __len__(self) -> int:
         return len(_own.get())

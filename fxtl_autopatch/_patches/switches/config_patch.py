@@ -15,7 +15,11 @@ from ..._state.blocks import Block, Entry, leaving, own_entry
 from ..._state.slots import copy_for_helper, discard
 from ..._state.threads import Values, current, local, using
 from ..._torch.callers import called_by_user
-from ..._torch.config_options import is_per_context, switches
+from ..._torch.config_options import all_switches, is_per_context, switches
+
+
+class _AllOptions:
+    meetings = property(lambda _: sum(switch.meetings for switch in all_switches))
 
 
 def _unless_per_context() -> None:
@@ -37,6 +41,7 @@ def apply(target: Target) -> None:
         called_by_user=called_by_user,
     )
     target.replace("ConfigModule._make_closure_patcher", lambda stock: _make_closure_patcher)
+    target.count(_AllOptions())
     # The cached hash may be of another thread's options.
     target.edit(
         "ConfigModule.get_hash", require("self._is_dirty"), prologue("self._is_dirty = True")
@@ -55,7 +60,7 @@ def _make_closure_patcher(config: Any, **changes: Any) -> Callable[[], Callable[
     settings = [(switch, changes[key]) for key in changes for switch in switches(config, [key])]
     for switch, _ in settings:
         # This runs on every warm call, so these blocks are not registered one by one.
-        switch.holders.add(_make_closure_patcher)
+        switch.holders.add(None)
 
     def change() -> Callable[[], None]:
         values, outer = local.values, {}

@@ -19,9 +19,11 @@ from ..._state.threads import owner
 from ..._torch import generators
 
 _C = torch._C
+_key_of = getattr(_C.DispatchKeySet, "raw_repr", repr)  # a DispatchKeySet has no hash
 _STEP = 0x9E3779B1  # odd, so that its multiples differ in the 32 bits that the generator uses
 
 _generators: "weakref.WeakKeyDictionary[threading.Thread, Any]" = weakref.WeakKeyDictionary()
+_routes: dict[object, tuple[Any, bool]] = {}
 
 
 class _Unseeded:
@@ -35,10 +37,11 @@ def _own(*, seeding: bool = False) -> Any:
         return None
     if (generator := _generators.get(thread)) is not None:
         return generator
+    if thread is threading.main_thread():
+        if seeding:
+            _Unseeded.count = 0
+        return None
     with holds.lock:
-        if thread is threading.main_thread():
-            _Unseeded.count *= not seeding
-            return None
         generator = _C.Generator() if seeding else _C.Generator().manual_seed(_next_seed())
         return _generators.setdefault(thread, generator)
 
@@ -54,19 +57,25 @@ def _next_seed() -> int:
 
 def _kernel(operator: Any) -> Callable[..., Any]:
     position = [argument.name for argument in operator._schema.arguments].index("generator")
-    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-    cpu = _C.DispatchKey.CPU
+    redispatch = operator._handle.redispatch_boxed
 
     def draw(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        keys = keys & below
-        # The generator is always the last positional argument, and is left out if it is None.
-        given = len(args) > position or "generator" in kwargs
-        if not given and keys.highestPriorityTypeId() == cpu:
-            kwargs["generator"] = _own()
+        remaining, on_cpu = _routes.get(_key_of(keys)) or _route(keys)
+        # Where the generator is positional it comes last, and is left out if it is None.
+        given = len(args) > position or kwargs.get("generator") is not None
+        if on_cpu and not given and (own := _own()) is not None:
+            kwargs["generator"] = own
         with _C.DisableTorchFunction():  # that has had its turn
-            return operator.redispatch(keys, *args, **kwargs)
+            return redispatch(remaining, *args, **kwargs)
 
     return draw
+
+
+def _route(keys: Any) -> tuple[Any, bool]:
+    """The dispatch keys that are still to come, and whether they lead to the CPU."""
+    remaining = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    on_cpu = remaining.highestPriorityTypeId() == _C.DispatchKey.CPU
+    return _routes.setdefault(_key_of(keys), (remaining, on_cpu))
 
 
 def _drawing_operators() -> list[Any]:
@@ -74,9 +83,10 @@ def _drawing_operators() -> list[Any]:
     found = []
     for name in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
         base, _, overload = name.partition(".")
-        if base.startswith("aten::") and not has_kernel(name, "BackendSelect"):
-            if any(a.name == "generator" for a in _C._get_schema(base, overload).arguments):
-                found.append(getattr(getattr(torch.ops.aten, base[6:]), overload or "default"))
+        if not base.startswith("aten::") or has_kernel(name, "BackendSelect"):
+            continue
+        if any(a.name == "generator" for a in _C._get_schema(base, overload).arguments):
+            found.append(getattr(getattr(torch.ops.aten, base[6:]), overload or "default"))
     return found
 
 

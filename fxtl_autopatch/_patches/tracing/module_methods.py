@@ -24,12 +24,14 @@ from .helper_threads import trace_of
 # Dynamo folds the first test to a constant, and so never sees, or guards on, the rest. The second
 # lets most calls from other threads by without calling any Python.
 _PROLOGUE = """
-if not _fxtl_in_dynamo() and (_fxtl_{route}_patch in _fxtl_local.values{doubt}):
-    if (_fxtl_call := _fxtl_{route}.{route}({key})) is not None:
-        try:
-            return _fxtl_call.begin()(self, {arguments})
-        finally:
-            _fxtl_call.end()
+if not _fxtl_in_dynamo():
+    if _fxtl_{route}_patch in _fxtl_local.values{doubt}:
+        if (_fxtl_call := _fxtl_{route}.{route}({key})) is not None:
+            try:
+                return _fxtl_call.begin()(self, {arguments})
+            finally:
+                _fxtl_call.end()
+    _fxtl_{route}_patch.meetings += 1
 BODY
 """
 _MAY_HOLD_A_PROXY = " or kwargs or len(args) != 1 or type(args[0]) is not _fxtl_Tensor"
@@ -155,6 +157,7 @@ def routers_for(target: Target) -> dict[str, Router]:
         router = routers[name] = _routers[function]
         home.edits.append((function, [edit]))
         home.declare(f"torch.nn.Module.{name}", "has its edited code only while a trace runs")
+        home.count(router.patch)
         home.provide(**{route: router, f"{route}_patch": router.patch})
     home.provide(local=local, Tensor=torch.Tensor)
     return routers

@@ -1,0 +1,1 @@
+"""Patches that fix nothing, but say what has gone wrong."""

@@ -1,0 +1,167 @@
+"""Races on autograd's device threads, with the stand-in accelerator."""
+
+import functools
+import importlib
+import threading
+
+import torch
+from torch._dynamo import config
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils import checkpoint as checkpointing
+from torch.utils.checkpoint import checkpoint
+
+from fxtl_autopatch._races import work
+from fxtl_autopatch._races.harness import METRICS, Skip, Worker, expect, scenario, wait
+
+has_meta = torch.fx.traceback.has_preserved_node_meta
+
+
+def on_devices(patch, fault=""):
+    """The scenario is handed the stand-in, which only its own process may load."""
+
+    def register(function):
+        def run():
+            if torch.__version__ < "2.6":
+                raise Skip("the stand-in device needs torch 2.6")
+            return function(importlib.import_module("stand_in"))
+
+        scenario(patch, fault, name=function.__name__)(run)
+
+    return register
+
+
+def enter_engine(loss):
+    engine = torch.autograd.Variable._execution_engine
+    engine.run_backward((loss,), (torch.ones_like(loss),), False, False, (), True, True)
+
+
+@on_devices("autograd_threads")
+def device_thread_sees_its_caller(sim):
+    seen = []
+
+    def look(t):
+        return sim.in_backward(t, lambda: seen.append(has_meta()))
+
+    ways = [
+        lambda x: look(x).sum().backward(),
+        lambda x: enter_engine(look(x).sum()),
+        lambda x: checkpoint(look, x, use_reentrant=True).sum().backward(),
+        lambda x: torch.autograd.grad(look(x).cpu().sum(), x),
+    ]
+    for way in ways:
+        way(sim.leaf())
+        with torch.fx.traceback.preserve_node_meta():
+            way(sim.leaf())
+    expect(seen == [False, True] * len(ways), f"the device's thread saw {seen}")
+
+
+@on_devices("autograd_threads", "another caller's state")
+def callers_on_two_devices_keep_their_own_state(sim):
+    both_inside = threading.Barrier(2, timeout=60)
+
+    def call(device):
+        seen = []
+
+        def look():
+            seen.append(checkpointing._checkpoint_debug_enabled)
+            both_inside.wait()
+            seen.append(checkpointing._checkpoint_debug_enabled)
+            both_inside.wait()
+
+        with checkpointing.set_checkpoint_debug_enabled(bool(device)):
+            both_inside.wait()
+            sim.in_backward(sim.leaf(device), look).sum().backward()
+        return seen
+
+    seen = [worker.result() for worker in [Worker(functools.partial(call, n)) for n in (0, 1)]]
+    expect(seen == [[False, False], [True, True]], "a device saw another caller's state")
+
+
+@on_devices("autograd_threads", "another device's state")
+def two_devices_of_one_backward_keep_apart(sim):
+    inside, looked, seen = threading.Event(), threading.Event(), []
+
+    def hold():
+        with torch.fx.traceback.preserve_node_meta():
+            inside.set()
+            wait(looked)
+
+    def look():
+        wait(inside)
+        seen.append(has_meta())
+        looked.set()
+
+    losses = [sim.in_backward(sim.leaf(n), step).sum() for n, step in enumerate((hold, look))]
+    torch.autograd.backward(losses)
+    expect(seen == [False], "a device saw another device's state")
+
+
+@on_devices("autograd_threads", f"cannot enter context|{METRICS}")
+def compiled_backward_on_two_devices_at_once(sim):
+    both_inside = threading.Barrier(2, timeout=10)
+
+    def meeting(graph, inputs):
+        return work.make_boxed_func(lambda *args: (both_inside.wait(), graph.forward(*args))[1])
+
+    backend = aot_autograd(fw_compiler=work.boxed, bw_compiler=meeting)
+    compiled = torch.compile(lambda t: t.sin().sum(), backend=backend)
+    torch.autograd.backward([compiled(sim.leaf(device)) for device in (0, 1)])
+
+
+@on_devices("config_inheritance", "limits were")
+def device_thread_obeys_the_limit(sim):
+    seen = []
+    config.cache_size_limit = 64
+    look = functools.partial(sim.in_backward, action=lambda: seen.append(config.cache_size_limit))
+    look(sim.leaf()).sum().backward()
+    with config.patch(cache_size_limit=3):
+        look(sim.leaf()).sum().backward()
+    expect(seen == [64, 3], f"the device's limits were {seen}")
+
+
+@on_devices("autograd_threads", "would wait for a device")
+def backend_runs_backward_while_its_device_waits_to_compile(sim):
+    cold = torch.compile(lambda t: t.sin(), backend="eager")
+    loss = checkpoint(cold, sim.leaf(), use_reentrant=True).sum()  # the recompute compiles again
+    recomputing, workers = threading.Event(), []
+    loss.register_hook(lambda gradient: recomputing.set())
+
+    def checking(graph, inputs):
+        if not workers:
+            workers.append(Worker(loss.backward))
+            wait(recomputing)
+            ran_on = []
+            x = sim.leaf()
+            x.register_hook(lambda gradient: ran_on.append(sim.on_device_thread()))
+            # On stock PyTorch this would hang for good if it queued behind the recompute.
+            expect(_needs_no_device_thread(), "a backend's backward would wait for a device")
+            x.sum().backward()
+            expect(ran_on == [False], "a backend's backward ran on a device's thread")
+        return graph.forward
+
+    torch.compile(lambda t: t.cos(), backend=checking)(work.X)
+    workers[0].result()
+
+
+def _needs_no_device_thread():
+    seen, x = [], torch.ones((), requires_grad=True)
+    x.register_hook(lambda gradient: seen.append(torch._C._is_multithreading_enabled()))
+    x.backward()
+    return seen == [False]
+
+
+@on_devices("thread_seeds", "another dropout mask")
+def recompute_on_a_device_thread_replays_its_mask(sim):
+    def block(t):
+        if not sim.on_device_thread():
+            Worker(lambda: torch.rand(99)).result()
+        return t * torch.nn.functional.dropout(torch.ones(4, 64), 0.5).sum(1).to(t.device) * t
+
+    def train(reentrant):
+        x = sim.leaf()
+        y = checkpoint(block, x, use_reentrant=reentrant)
+        y.sum().backward()
+        return torch.equal(x.grad.cpu(), 2 * y.detach().cpu())
+
+    right = [Worker(functools.partial(train, reentrant)).result() for reentrant in (True, False)]
+    expect(all(right), "backward used another dropout mask")

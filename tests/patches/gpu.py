@@ -1,0 +1,118 @@
+"""Further races with what torch keeps for a GPU. Real code on stand-in data."""
+
+import importlib.util
+from unittest import mock
+
+import torch
+
+from fxtl_autopatch._races.gpu_state import tree_manager
+from fxtl_autopatch._races.harness import Counting, Gate, Skip, Worker, during, expect, scenario
+from fxtl_autopatch._races.work import X
+
+
+@scenario("cuda_graphs", "another thread's call")
+def compiled_call_in_another_thread():
+    compiled = torch.compile(lambda t: t + 1, backend="eager")
+    compiled(X)
+    manager = tree_manager()
+    Worker(lambda: compiled(X)).result()
+    expect(not manager.can_start_new_generation(), "another thread's call freed live outputs")
+    compiled(X)
+    expect(manager.can_start_new_generation(), "a thread's own call was ignored")
+
+
+@scenario("cuda_graphs")
+def worker_follows_the_main_threads_steps():
+    torch.compiler.cudagraph_mark_step_begin()
+    manager = Worker(tree_manager).result()
+    expect(not Worker(manager.can_start_new_generation).result(), "a step began by itself")
+    torch.compiler.cudagraph_mark_step_begin()
+    expect(Worker(manager.can_start_new_generation).result(), "the main thread's step was ignored")
+
+
+@scenario("cuda_graphs", "another device's stream")
+def each_device_captures_on_its_own_stream():
+    device = mock.Mock(return_value=0)
+
+    def stream(index=None):
+        return mock.Mock(device_index=device() if index is None else index)
+
+    with mock.patch.multiple(torch.cuda, Stream=stream, stream=mock.Mock(), current_device=device):
+        for device.return_value in (0, 1, 0):
+            used = torch.cuda.graph(None).capture_stream.device_index
+            expect(used == device(), "a capture used another device's stream")
+
+
+@scenario("cuda_graphs", "two captures")
+def captures_take_turns():
+    from torch._inductor import compile_fx
+
+    inside, gate = [], Gate()
+
+    class Inputs(list):
+        def __len__(self):  # the first thing that a capture asks of them
+            inside.append(None)
+            gate.stop()
+            expect(len(inside) == 1, "two captures ran at once")
+            inside.pop()
+            raise KeyError
+
+        __iter__ = __getitem__ = lambda self, *index: len(self)
+
+    def capture():
+        try:
+            compile_fx.cudagraphify_impl(None, Inputs(), [0])
+        except KeyError:
+            pass
+
+    during(gate, capture, capture, may_wait=True)
+
+
+@scenario("autotuning", "two threads tuned")
+def first_launches_of_an_inductor_kernel():
+    if importlib.util.find_spec("triton") is None:
+        raise Skip("Triton is not installed")
+    from torch._inductor.runtime.hints import DeviceProperties, HeuristicType
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from triton import Config
+
+    def kernel():
+        pass
+
+    def launcher_for(config):
+        def launcher(*args, stream):
+            pass
+
+        facts = dict.fromkeys(["cache_hash", "store_cubin", "n_regs", "n_spills", "shared"], 0)
+        vars(launcher).update(facts, config=config)
+        return launcher
+
+    def bench(launcher, *args, **kwargs):
+        timed.append(launcher)
+        gate.stop()
+        return 1.0
+
+    kernel.arg_names, kernel.fn, kernel.src = [], kernel, ""
+    configs, timed, gate = [Config({"XBLOCK": size}) for size in (64, 128)], [], Gate()
+    device = DeviceProperties(type="cuda", index=0, multi_processor_count=1, cc=90)
+    meta = {"device": device, "signature": {}}
+    tuner = CachingAutotuner(kernel, meta, configs, None, [], False, HeuristicType.POINTWISE)
+    tuner.launchers, tuner.bench = list(map(launcher_for, configs)), bench
+    during(gate, lambda: tuner.run(stream=0), lambda: tuner.run(stream=0), may_wait=True)
+    expect(len(timed) == 2, "two threads tuned one kernel at once")
+
+
+@scenario("random_state", "another GPU's generator")
+def compile_leaves_another_gpus_generator_alone():
+    """The current device is a GPU on which another thread draws. The graph is not on it."""
+    state, gate = torch.zeros(1), Gate()
+    cuda = {
+        "is_available": lambda: True,
+        "get_rng_state": state.clone,
+        "set_rng_state": state.copy_,
+    }
+    compiled = torch.compile(lambda t: t + 1, backend=Counting(gate))
+    torch.compile(lambda t: t + 2, backend="eager")(X)  # fills the caches that ask for a GPU
+    with mock.patch.multiple(torch.cuda, **cuda):
+        during(gate, lambda: compiled(X), lambda: state.add_(1))
+    expect(state == 1, "another GPU's generator was rewound")

@@ -1,0 +1,211 @@
+"""Runs seeded programs of everyday steps on stock PyTorch and patched, and compares all they see.
+
+    python tests/whole/differential.py --programs 200 --first 1000
+
+After each step it compares the result or error, the warnings, the graphs compiled and run, both
+random streams and the global settings. Odd programs are patched with FXTL_ENABLE=all.
+"""
+
+import argparse
+import hashlib
+import json
+import logging
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fxtl_autopatch
+
+TIMEOUT = 300
+SETTINGS = ("alone", "ticking", "pool", "instrumented", "device")
+
+# Every intended difference from stock that a program with one busy thread can see, and what keeps
+# it out of the comparison. docs/patches.md gives the reasons.
+INTENDED = {
+    "a custom backend's draws stay, if another thread ran": "that step is run only alone",
+    "the main thread's config assignments reach other threads": "they are made in the pool too",
+    "a device thread reads its caller's config on 2.12 and later": "no limit is set for a device",
+    "the nested-trace error has a note": "notes are not compared",
+    "a strict export keeps what another live thread compiled": "the pool has one worker",
+}
+
+
+def plain(value):
+    """JSON-ready, with tensors as digests and no addresses."""
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        return hashlib.md5(repr(value.cpu().tolist()).encode()).hexdigest()[:8]
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return re.sub(r"0x[0-9a-f]+|\d{12,}", "0x", str(value))
+
+
+def program(number, setting):
+    """A list of (block or None, [(step, its seed)])."""
+    import everyday_steps as steps
+    import torch
+
+    rng = random.Random(number)
+    left_out = [] if setting in ("alone", "device") else [steps.backend_draws]
+    blocks = list(steps.BLOCKS)
+    if setting == "device" and hasattr(torch.utils._config_module, "ContextVar"):
+        left_out.append(steps.assign)
+        blocks.remove("patch")
+    usable = [step for step in steps.STEPS if step not in left_out]
+    usable += [steps.checkpoint] * 15 * (setting == "device")
+    parts = [(None, [(steps.seed, number)])]
+    for _ in range(4):
+        block = rng.choice(blocks) if rng.random() < 0.4 else None
+        parts.append((block, [(rng.choice(usable), rng.random()) for _ in range(2)]))
+    return parts
+
+
+def observe(step, seed, seen_warnings):
+    import everyday_steps as steps
+    import torch
+
+    try:
+        result = plain(step(random.Random(seed)))
+    except Exception as error:
+        result = [type(error).__name__, plain(str(error).strip().partition("\n")[0])]
+    assert not fxtl_autopatch.report()["races"], "a false alarm"
+    streams = plain([torch.get_rng_state(), torch.tensor(random.getstate()[1])])
+    counts = [steps.graphs[:], len(steps.runs)]
+    said, seen_warnings[:] = seen_warnings[:], []
+    return {"result": result, "warnings": said, "graphs": counts, "streams": streams} | plain(
+        steps.settings()
+    )
+
+
+def run_program(number, setting):
+    import everyday_steps as steps
+
+    def tick():
+        while not threading.Event().wait(0.001):
+            pass
+
+    if setting == "instrumented":
+        import sentry_sdk
+        from opentelemetry.instrumentation.threading import ThreadingInstrumentor
+
+        sentry_sdk.init(dsn=None, auto_enabling_integrations=False)  # sends nothing
+        ThreadingInstrumentor().instrument()
+    if setting in ("ticking", "instrumented"):
+        threading.Thread(target=tick, daemon=True).start()
+    if setting == "device":
+        import stand_in
+
+        steps.device = stand_in.DEVICES[1]
+    pool = ThreadPoolExecutor(1) if setting in ("pool", "instrumented") else None
+    said, log = [], []
+    warnings.simplefilter("always")
+    warnings.showwarning = lambda message, kind, file, *_: said.append(
+        [kind.__name__, plain(str(message)[:80]), Path(file).name]
+    )
+
+    def run(part):
+        for step, seed in part:
+            if pool and step is steps.assign:
+                step(random.Random(seed))
+            arguments = step, seed, said
+            seen = pool.submit(observe, *arguments).result(TIMEOUT) if pool else observe(*arguments)
+            log.append({"step": f"{step.__name__} {seed}", **seen})
+
+    for block, part in program(number, setting):
+        try:
+            manager = block and steps.BLOCKS[block]()
+        except AttributeError:  # this torch lacks it
+            manager = None
+        if manager:
+            with manager:
+                run(part)
+        else:
+            run(part)
+    return [*log, {"step": "the end", **plain(steps.settings())}]
+
+
+def column(jobs):
+    """Runs each program in a fork, which saves importing torch again."""
+    sys.path.insert(0, str(Path(__file__).parent.parent))
+    logging.disable(logging.CRITICAL)
+    import everyday_steps as steps
+    import torch
+    import torch._inductor.compile_fx
+
+    torch.set_num_threads(1)
+    with torch.no_grad():  # autograd cannot be used on both sides of a fork
+        torch.compile(steps.Net(), backend="aot_eager")(torch.ones(2, 4))
+        steps.compile_with_inductor(random.Random(0))
+    torch.compiler.reset()
+    for number, setting in jobs:
+        if not (child := os.fork()):
+            signal.alarm(TIMEOUT)
+            torch.set_num_threads(1)
+            print(
+                f"\nlog: {json.dumps([number, setting, run_program(number, setting)])}", flush=True
+            )
+            os._exit(0)
+        os.waitpid(child, 0)
+
+
+def logs(jobs, **variables):
+    command = [sys.executable, __file__, "--column", json.dumps(jobs)]
+    environment = {**os.environ, "PYTHONHASHSEED": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    done = subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+    rows = [json.loads(line[5:]) for line in done.stdout.splitlines() if line.startswith("log: ")]
+    if len(rows) < len(jobs):
+        print(done.stderr[-2000:])
+    return {(number, setting): log for number, setting, log in rows}
+
+
+def first_difference(stock, patched):
+    if not stock or not patched:
+        return f"it died {'patched' if stock else 'on stock'}"
+    for a, b in zip(stock, patched, strict=True):
+        if keys := [key for key in a if a[key] != b[key]]:
+            return f"{a['step']}: " + "; ".join(
+                f"{k}: {a[k]} on stock, {b[k]} patched" for k in keys
+            )
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--programs", type=int, default=200)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--settings", nargs="+", default=SETTINGS, choices=SETTINGS)
+    parser.add_argument("--column", type=json.loads, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.column is not None:
+        return column(args.column)
+    numbers = range(args.first, args.first + args.programs)
+    jobs = [(number, setting) for number in numbers for setting in args.settings]
+
+    def patched_logs():
+        even, odd = ([job for job in jobs if job[0] % 2 == rest] for rest in (0, 1))
+        return logs(even, FXTL_DISABLE="") | logs(odd, FXTL_DISABLE="", FXTL_ENABLE="all")
+
+    with ThreadPoolExecutor(2) as pool:
+        stock, patched = pool.submit(logs, jobs, FXTL_DISABLE="1"), pool.submit(patched_logs)
+    found = {
+        job: first_difference(stock.result().get(job), patched.result().get(job)) for job in jobs
+    }
+    differences = {job: text for job, text in found.items() if text}
+    for (number, setting), text in differences.items():
+        print(f"program {number}, {setting}: {text[:1500]}")
+    print(f"{len(jobs)} runs, {len(differences)} that differ")
+    return int(bool(differences))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

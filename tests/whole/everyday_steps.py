@@ -1,0 +1,320 @@
+"""The steps from which differential.py makes programs. Each takes a seeded `random.Random` for its
+choices, and returns what a user could see."""
+
+import importlib
+import io
+import math
+import pickle
+import random
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import cloudpickle
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo import config
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import attention
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils import checkpoint as checkpointing
+from torch.utils.flop_counter import FlopCounterMode
+
+device = "cpu"
+graphs, runs = [], []
+
+
+def data(rng, **options):
+    rows = rng.choice([2, 3, 5])
+    return torch.linspace(0, 1, rows * 4).reshape(rows, 4).requires_grad_(**options)
+
+
+def counting(name):
+    def backend(graph, inputs):
+        graphs.append(len(graph.graph.nodes))
+        compiled = torch._dynamo.lookup_backend(name)(graph, inputs)
+        return lambda *args: (runs.append(None), compiled(*args))[1]
+
+    return backend
+
+
+BACKENDS = [counting("eager"), counting("aot_eager")]
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.scale = nn.Linear(4, 4), nn.Parameter(torch.ones(4))
+
+    def branch(self, x):
+        return self.linear(x) * self.scale.abs() / math.sqrt(x.size(1))
+
+    def forward(self, x):
+        return self.branch(x).relu() * math.pow(max(2, 3), 2)
+
+
+class FansOut(Net):
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            first = pool.submit(self.branch, x).result(60)
+        found = []
+        thread = threading.Thread(target=lambda: found.append(self.branch(x)))
+        thread.start()
+        thread.join(60)
+        return first + found[0]
+
+
+@torch.compiler.assume_constant_result
+def drawn_constant():
+    return torch.rand(()).item() + random.random()
+
+
+@torch.compiler.allow_in_graph
+def adds_a_filter(x):
+    warnings.filterwarnings("ignore", "added in a trace")
+    return x + 1
+
+
+def breaks(x):
+    x = x.sin()
+    torch._dynamo.graph_break()
+    return x.cos()
+
+
+def toggles_determinism(x):
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(not before)
+    x = breaks(x)
+    torch.use_deterministic_algorithms(before)
+    return x
+
+
+def sets_precision(x):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.set_float32_matmul_precision("high")
+    return x + 1
+
+
+def seeds(x):
+    torch.manual_seed(3)
+    return x + torch.rand(4)
+
+
+def inside(block):
+    def function(x):
+        with block():
+            return checkpointing.checkpoint(torch.sin, x, use_reentrant=False) + 1
+
+    return function
+
+
+FUNCTIONS = [
+    lambda x: x.sin() * 2,
+    lambda x: x / math.sqrt(max(x.shape[0], 1)),
+    lambda x: x * random.random() + random.randint(0, 9),
+    lambda x: F.dropout(x, 0.5),
+    lambda x: x * drawn_constant(),
+    lambda x: adds_a_filter(x) * 2,
+    lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+    lambda x: x + torch.compiler.is_compiling() + torch.onnx.is_in_onnx_export(),
+    lambda x: checkpointing.checkpoint(F.dropout, x, use_reentrant=False),
+    breaks,
+    toggles_determinism,
+    sets_precision,
+    seeds,
+    inside(lambda: checkpointing.set_checkpoint_early_stop(False)),
+    inside(lambda: config.patch(verbose=False)),
+    inside(lambda: parametrize.cached()),
+    inside(lambda: attention.sdpa_kernel(attention.SDPBackend.MATH)),
+]
+
+
+def run_backward(function, x):
+    y = function(x)
+    y.sum().backward()
+    return y, x.grad
+
+
+def compile_options(rng):
+    options = {"dynamic": rng.choice([None, False, True]), "fullgraph": rng.random() < 0.25}
+    return {"backend": rng.choice(BACKENDS), **options}
+
+
+def seed(rng):
+    number = rng.randrange(100)
+    torch.manual_seed(number)
+    random.seed(number)
+
+
+def draw(rng):
+    with torch.random.fork_rng(devices=[], enabled=rng.random() < 0.3):
+        order = list(torch.utils.data.DataLoader(range(4), shuffle=True))
+        kinds = torch.randn(2), torch.randperm(4), torch.poisson(torch.ones(2)), F.rrelu(-data(rng))
+        return order, kinds, random.random(), torch.initial_seed()
+
+
+def compile_function(rng):
+    compiled = torch.compile(rng.choice(FUNCTIONS), **compile_options(rng))
+    return [run_backward(compiled, data(rng)) for _ in range(rng.randint(1, 3))]
+
+
+def compile_module(rng):
+    normed = lambda: parametrizations.weight_norm(nn.Linear(4, 4))  # noqa: E731
+    make = rng.choice([Net, normed, lambda: nn.LazyLinear(4), lambda: nn.BatchNorm1d(4)])
+    model = nn.Sequential(make(), nn.Dropout(0.5))
+    return run_backward(torch.compile(model, **compile_options(rng)), data(rng)), model.state_dict()
+
+
+def compile_with_inductor(rng):
+    options = {"cpp.vec_isa_ok": False}  # a matrix product needs no C++ build
+    with torch.no_grad():
+        return torch.compile(lambda x: x @ x.T, options=options)(data(rng))
+
+
+def backend_draws(rng):
+    def backend(graph, inputs):
+        torch.rand(3), random.random()
+        return graph.forward
+
+    return torch.compile(lambda x: x + 1, backend=backend)(data(rng))
+
+
+def backend_sets(rng):
+    def backend(graph, inputs):
+        torch.use_deterministic_algorithms(True)
+        return graph.forward
+
+    return torch.compile(lambda x: x + 2, backend=backend)(data(rng))
+
+
+def checkpoint(rng):
+    def block(t):
+        runs.append(None)
+        return F.dropout(t.cpu(), 0.5).to(t.device) * inner(t)
+
+    inner = torch.compile(FUNCTIONS[0], **compile_options(rng)) if rng.random() < 0.6 else torch.exp
+    reentrant, x = rng.random() < 0.5, data(rng).detach().to(device).requires_grad_()
+    return run_backward(lambda t: checkpointing.checkpoint(block, t, use_reentrant=reentrant), x)
+
+
+def trace(rng):
+    model = rng.choice([Net, FansOut, lambda: torch.compile(Net(), backend="eager")])()
+    return torch.fx.symbolic_trace(nn.Sequential(model)).code
+
+
+def record(rng):
+    function = rng.choice([Net(), *FUNCTIONS[:4], FUNCTIONS[6]])
+    return make_fx(lambda x: function(x))(data(rng)).code
+
+
+def jit(rng):
+    model = rng.choice([Net, lambda: parametrizations.weight_norm(nn.Linear(4, 4))])()
+    x = data(rng)
+    return (torch.jit.trace(model, x) if rng.random() < 0.5 else torch.jit.script(model))(x)
+
+
+def export(rng):
+    x = data(rng, requires_grad=False)
+    program = torch.export.export(Net(), (x,), strict=rng.random() < 0.5)
+    if rng.random() < 0.2:
+        program = program.run_decompositions()
+    if rng.random() < 0.3:
+        torch.export.save(program, file := io.BytesIO())
+        assert b"fxtl_autopatch" not in file.getvalue()
+        program = torch.export.load(io.BytesIO(file.getvalue()))
+    return [str(node.target) for node in program.graph.nodes], program.module()(x)
+
+
+def eager_operator(rng):
+    return FUNCTIONS[6](data(rng, requires_grad=False))
+
+
+def count_flops(rng):
+    with FlopCounterMode(display=False) as counter:
+        y = torch.compile(lambda x: x @ x.T, backend=BACKENDS[0])(data(rng))
+    return y, counter.get_total_flops()
+
+
+def import_more(rng):
+    names = ["torch.ao.quantization.quantize_fx", "torch._inductor.decomposition", "torch.onnx"]
+    return importlib.import_module(rng.choice([*names, "torch.fx.passes.shape_prop"])).__name__
+
+
+def pickle_something(rng):
+    def function(x):
+        return x + 1
+
+    makers = [
+        lambda: torch.compiler.disable(function),
+        lambda: torch.compile(function, backend="eager"),
+        lambda: torch.compiler.set_stance("force_eager")(function),
+        lambda: config.patch(verbose=True)(function),
+        lambda: torch.fx.symbolic_trace(Net()),
+        lambda: type(parametrizations.weight_norm(nn.Linear(4, 4))),
+        lambda: (math, max, torch.compiler, torch.fx.traceback),
+    ]
+    pickled = cloudpickle.dumps(rng.choice(makers)())
+    # Loading it must not need this package.
+    return b"fxtl_autopatch." in pickled, type(pickle.loads(pickled)).__name__
+
+
+def save_and_load(rng):
+    value = rng.choice([torch.eye(2).to_sparse(), Net().state_dict(), range(3), slice(1, 2)])
+    torch.save(value, file := io.BytesIO())
+    return repr(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+
+
+def set_globally(rng):
+    rng.choice(
+        [
+            lambda: torch.set_default_dtype(rng.choice([torch.float32, torch.float64])),
+            lambda: torch.use_deterministic_algorithms(rng.random() < 0.5),
+            lambda: torch.set_float32_matmul_precision(rng.choice(["highest", "high", "medium"])),
+            lambda: torch.compiler.set_stance(rng.choice(["default", "default", "force_eager"])),
+            torch.compiler.reset,
+        ]
+    )()
+
+
+def assign(rng):
+    name, value = rng.choice(
+        [("cache_size_limit", 2), ("cache_size_limit", 64), ("assume_static_by_default", False)]
+    )
+    setattr(config, name, value)
+
+
+STEPS = [
+    *(seed, draw, compile_with_inductor, backend_draws, backend_sets, trace, record, jit, export),
+    *(eager_operator, count_flops, import_more, pickle_something, save_and_load, set_globally),
+    *(assign, compile_module, compile_module, checkpoint, checkpoint, *[compile_function] * 5),
+]
+BLOCKS = {
+    "force_eager": lambda: torch.compiler.set_stance("force_eager"),
+    "fail_on_recompile": lambda: torch.compiler.set_stance("fail_on_recompile"),
+    "patch": lambda: config.patch(cache_size_limit=1, automatic_dynamic_shapes=False),
+    "error_on_graph_break": lambda: torch._dynamo.error_on_graph_break(True),
+    "early_stop": lambda: checkpointing.set_checkpoint_early_stop(False),
+    "cached": parametrize.cached,
+    "sdpa": lambda: attention.sdpa_kernel(attention.SDPBackend.MATH),
+    "safe_globals": lambda: torch.serialization.safe_globals([range, slice]),
+}
+
+
+def settings():
+    matmul = torch.backends.cuda.matmul
+    return {
+        "dtype": str(torch.get_default_dtype()),
+        "determinism": torch.are_deterministic_algorithms_enabled(),
+        "tf32": getattr(matmul, "fp32_precision" if torch.__version__ >= "2.9" else "allow_tf32"),
+        "kernels": [torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()],
+        "anomaly detection": torch.is_anomaly_enabled(),
+        "compiling": [torch.compiler.is_compiling(), torch.fx._symbolic_trace.is_fx_tracing()],
+        "stance": repr(getattr(torch._dynamo.eval_frame, "_stance", None)),
+        "config": {key: repr(getattr(config, key)) for key in OPTIONS},
+        "filters": [str(entry[1]) for entry in warnings.filters if "trace" in str(entry[1])],
+        "python": [repr(max), repr(math.pow), repr(type(math)), repr(type(warnings.filters))],
+    }
+
+
+OPTIONS = ["cache_size_limit", "assume_static_by_default", "automatic_dynamic_shapes", "verbose"]
