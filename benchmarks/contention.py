@@ -2,6 +2,8 @@
 
 contention.py latency [lock] [frozen]    the slowest warm call while another thread recompiles
 contention.py cold THREADS               the compiles made for five shapes
+contention.py start THREADS              the seconds that takes, with the compiler loaded
+contention.py draw                       the seconds that a worker takes for a random number
 """
 
 import gc
@@ -9,6 +11,7 @@ import json
 import sys
 import threading
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -63,9 +66,25 @@ def cold_start(threads: int) -> int:
     return len(graphs)
 
 
+def start_time(threads: int) -> float:
+    torch.compile(lambda t: t.cos(), backend="aot_eager")(torch.ones(2))
+    start = time.perf_counter()
+    cold_start(threads)
+    return time.perf_counter() - start
+
+
+def draw_time() -> float:
+    with ThreadPoolExecutor(1) as pool:
+        return min(pool.submit(timeit.repeat, lambda: torch.rand(1), number=2000).result()) / 2000
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "cold":
         print(json.dumps(cold_start(int(sys.argv[2]))))
+    elif sys.argv[1] == "start":
+        print(json.dumps(start_time(int(sys.argv[2]))))
+    elif sys.argv[1] == "draw":
+        print(json.dumps(draw_time()))
     else:
         around = threading.Lock() if "lock" in sys.argv else nullcontext()
         print(json.dumps(latency(around, frozen="frozen" in sys.argv)))

@@ -13,7 +13,13 @@ _FOLDER = "INSTRUCTION_COUNTS"
 def counted(command: list[str], **variables: str) -> tuple[int, str]:
     """Run a command. Returns its instructions and its output."""
     with tempfile.TemporaryDirectory() as folder:
-        valgrind = ["valgrind", "--quiet", "--tool=cachegrind", "--cache-sim=no"]
+        valgrind = [
+            "valgrind",
+            "--quiet",
+            "--tool=cachegrind",
+            "--cache-sim=no",
+            "--max-threads=1100",
+        ]
         valgrind.append(f"--cachegrind-out-file={folder}/%p")
         env = {**os.environ, "PYTHONHASHSEED": "0", _FOLDER: folder, **variables}
         pipe = subprocess.PIPE

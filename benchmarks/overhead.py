@@ -100,6 +100,16 @@ def traces(layers: int) -> Iterator[tuple[str, float]]:
         yield f"{name} {layers}", once(partial(trace, model))
 
 
+def beside_idle_threads() -> int:
+    import torch
+
+    x, done = torch.ones(2, 8), threading.Event()
+    threading.stack_size(256 * 1024)
+    for _ in range(1000):
+        threading.Thread(target=done.wait, daemon=True).start()
+    return once(lambda: torch.compile(lambda t: t.cos() * 2, backend="aot_eager")(x))
+
+
 def instructions() -> Iterator[tuple[str, float]]:
     yield "import torch", once(lambda: __import__("torch"))
     yield "first compile", once(first_compile)
@@ -108,6 +118,7 @@ def instructions() -> Iterator[tuple[str, float]]:
     yield from calls()
     yield from traces(100)
     yield from traces(1000)
+    yield "idle threads", beside_idle_threads()
 
 
 def memory() -> Iterator[tuple[str, float]]:

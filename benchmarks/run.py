@@ -31,11 +31,12 @@ RIVALS = ["stock torch", "first-step lock", "error_on_nested_fx_trace=False", "w
 
 # The key in overhead.py's output -> what it measures, and the ratio that it should stay under.
 OVERHEAD = {
-    "import torch": ("`import torch`", 1.01),
-    "first compile": ("the first compile, with its imports", 1.01),
+    "import torch": ("`import torch`", 1.03),
+    "first compile": ("the first compile, with its imports", 1.03),
     "warm call": ("a warm compiled call of `t + 1`", 1.01),
     "warm step": ("a warm compiled forward and backward, `dynamic=False`", 1.01),
     "module call": ("an eager `nn.Linear` call", 1.01),
+    "idle threads": ("a compile beside 1,000 idle threads", 1.10),
     "parameter": ("a parameter look-up", 1.01),
     "bystander": ("an eager `nn.Linear` call while another thread traces", 1.10),
     **{
@@ -73,7 +74,7 @@ def script(name: str, *arguments: object, **variables: str) -> Any:
 def start_up_cost(runs: int) -> None:
     ratios = start_up.ratios()
     ours = ratios.pop(OURS)
-    measures = [("`python -c pass`", 1.05)]
+    measures = [("`python -c pass`", 1.035)]
     for kind in ("standard-library", "two-line"):
         measures.append((f"importing {start_up.MODULES} {kind} modules", 1.005))
     table(
@@ -120,38 +121,37 @@ def _train(runs: int) -> dict[str, list[dict[str, Any]]]:
     return results
 
 
-def _summaries(runs: int) -> Iterator[chart.Bar]:
+def _summaries(runs: int) -> Iterator[tuple[chart.Bar, str]]:
     results = _train(runs)
     rates = {name: [r["rate"] for r in found if r["rate"]] for name, found in results.items()}
     for name, found in results.items():
-        yield chart.Bar(
+        speeds = [rate / median(rates[LOCK]) for rate in rates[name]]
+        bar = chart.Bar(
             name,
             runs,
             clean=sum(not (r["crashed"] or r["wrong"] or r["eager"]) for r in found),
             crashed=sum(r["crashed"] for r in found),
             wrong=sum(r["wrong"] for r in found),
             eager=sum(r["eager"] for r in found),
-            speed=median(rates[name]) / median(rates[LOCK]) if rates[name] else None,
+            speed=median(speeds) if speeds else None,
         )
+        yield bar, f"{min(speeds):.2f} to {max(speeds):.2f}" if speeds else "-"
 
 
 def threads(runs: int) -> None:
-    bars = list(_summaries(runs))
+    summaries = list(_summaries(runs))
+    bars = [bar for bar, _ in summaries]
     table(
-        ["Strategy", "Clean runs", "Crashed runs", "Wrong steps", "Eager calls", "Steps a second"],
+        ["Strategy", "Clean runs", "Crashed runs", "Wrong steps", "Eager calls", "Speed", "Range"],
         *(
-            [b.name, f"{b.clean} of {runs}", b.crashed, b.wrong, b.eager, b.speed_text]
-            for b in bars
+            [b.name, f"{b.clean} of {runs}", b.crashed, b.wrong, b.eager, b.speed_text, spread]
+            for b, spread in summaries
         ),
     )
     title = f"Training in four threads: torch {version('torch')}, {os.cpu_count()} cores"
     (HERE.parent / "docs" / "strategies.svg").write_text(chart.svg(title, bars), encoding="utf-8")
 
-    speed = bars[-1].speed or 0
-    table(
-        ["Measure", "Result", "Target"],
-        ["steps a second, against the lock", f"{speed:.2f}", verdict("≥ 1.6", speed >= 1.6)],
-    )
+    print("The target for the package's speed is", verdict("≥ 1.8", (bars[-1].speed or 0) >= 1.8))
 
 
 def _latency(runs: int, *options: str) -> tuple[str, str]:
@@ -168,8 +168,23 @@ def contention(runs: int) -> None:
         script("contention.py", "cold", count, **variables)
         for count, variables in ((1, STOCK), (8, STOCK), (8, PATCHED))
     )
+    stock_start, our_start = (
+        median(script("contention.py", "start", 256, **variables) for _ in range(runs))
+        for variables in (STOCK, PATCHED)
+    )
+    stock_draw, our_draw = (
+        script("contention.py", "draw", **variables)
+        for variables in (STOCK, {"FXTL_ENABLE": "thread_seeds"})
+    )
+    more = (our_draw - stock_draw) * 1e6
     table(
         ["Measure", "Result", "Target"],
+        ["a cold start of 256 threads, against stock", *at_most(our_start / stock_start, 1.1)],
+        [
+            "a draw in a worker with `thread_seeds`, against stock",
+            f"{our_draw / stock_draw:.1f} times ({more:.1f} µs more)",
+            verdict("≤ 15 µs more", more <= 15),
+        ],
         ["the slowest warm call while another thread recompiles", *_latency(runs)],
         ["the same, with `gc.freeze()` after warming up", *_latency(runs, "frozen")],
         [

@@ -4,6 +4,7 @@ import functools
 import gc
 from inspect import CO_OPTIMIZED
 from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 _LruCache = type(functools.lru_cache(int))
 
@@ -16,7 +17,7 @@ def nested_code(code: CodeType) -> list[CodeType]:
     return found
 
 
-def reachable_functions(module: ModuleType, *start: object) -> list[FunctionType]:
+def reachable_functions(module: ModuleType, *start: Any) -> list[FunctionType]:
     """The module's functions that `start` leads to, or else that its namespace does, which is
     nearly always all of them."""
     namespace = vars(module)

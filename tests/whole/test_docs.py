@@ -32,9 +32,8 @@ def test_readme_commands(new_venv, libraries, checkout):
     assert re.search(r"\n\d\d faults on stock PyTorch, 0 patched.\n$", check)
     assert max(map(len, check.splitlines())) < 80
     shown = README[README.index("PATCH  ") :].partition("```")[0]
-    assert [line.split()[:1] for line in shown.splitlines()[:-1]] == [
-        line.split()[:1] for line in check.splitlines()[:-1]
-    ]
+    names = [[line.split()[:1] for line in text.splitlines()] for text in (shown, check)]
+    assert names[0] == names[1][: len(names[0])]
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -94,10 +94,10 @@ class Watch:
         return bool(self.foreign) and not _can_retry.get()
 
 
-def _note(setting: str, /, *call: Any, **options: Any) -> None:
+def _note(setting: str, setter: Any, /, *args: Any, **options: Any) -> None:
     for watch in list(_watches):
         if watch.thread != get_ident():
-            watch.foreign[setting] = partial(*call, **options)
+            watch.foreign[setting] = partial(setter, *args, **options)
 
 
 class _Attempt(Watch):
