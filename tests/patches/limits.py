@@ -217,10 +217,19 @@ def recompute_meets_a_newer_graph():
     if torch.__version__ < "2.6":
         raise Skip("this torch cannot compile the block for any length")
 
-    def block(x):
-        return (x.repeat(2, 1) @ X.T).sin() * torch.arange(x.shape[0] * 2)[:, None]
+    def sliced(x, w):
+        h = (x @ w).sin()
+        return (h.reshape(-1)[: x.shape[0]] * h.sum(1)).cos()
 
-    compiled = torch.compile(block, backend="aot_eager_decomp_partition")
-    loss = checkpoint(compiled, torch.ones(8, 4, requires_grad=True), use_reentrant=False).sum()
-    Worker(lambda: compiled(torch.ones(16, 4, requires_grad=True))).result()
-    loss.backward()
+    def repeated(x, w):
+        return (x.repeat(2, 1) @ w).sin() * torch.arange(x.shape[0] * 2)[:, None]
+
+    def inputs(length):
+        return torch.ones(length, 4, requires_grad=True), torch.ones(4, 4, requires_grad=True)
+
+    # Which of them saves other tensors once it is dynamic depends on the version.
+    for block, backend in ((sliced, "aot_eager"), (repeated, "aot_eager_decomp_partition")):
+        compiled = torch.compile(block, backend=backend)
+        loss = checkpoint(compiled, *inputs(8), use_reentrant=False).sum()
+        Worker(lambda compiled=compiled: compiled(*inputs(16))).result()
+        loss.backward()

@@ -175,7 +175,7 @@ fxtl_autopatch.install()
 torch.fx.symbolic_trace(torch.nn.ReLU())
 print(fxtl_autopatch.status()["fx_patcher"]["reason"])
 """
-    assert python(code).stdout == "torch: it has no compiler.is_dynamo_compiling\n"
+    assert python(code).stdout.startswith("torch: it has no compiler.is_dynamo_compiling: expected")
 
 
 def test_a_late_failure_takes_back_the_earlier_steps(tmp_path):

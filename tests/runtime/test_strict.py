@@ -76,10 +76,15 @@ fxtl_autopatch.assert_active()
 find, found = rehearsal._find, {}
 for folder in pathlib.Path(sys.argv[1]).iterdir():
     patch, file = PATCHES[folder.name], lambda name: folder / f"{name}.py"
-    rehearsal._find = lambda name: (
-        importlib.util.spec_from_file_location(name, file(name)) if file(name).exists()
-        else find(name)
-    )
+
+    def find_changed(name):
+        spec = find(name)
+        if file(name).exists():
+            inside = {"submodule_search_locations": spec.submodule_search_locations}
+            return importlib.util.spec_from_file_location(name, file(name), **inside)
+        return spec
+
+    rehearsal._find = find_changed
     code = importlib.import_module(f"fxtl_autopatch._patches.{patch.folder}.{folder.name}")
     found[folder.name] = ""
     for module, step in patch.modules.items():

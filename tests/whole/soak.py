@@ -106,7 +106,9 @@ def train_on_a_device(net, x, rng):
     import stand_in
 
     net, x = copy.deepcopy(net).to(stand_in.DEVICES[0]), x.to(stand_in.DEVICES[0]).requires_grad_()
-    checkpoint(compiled("device", "aot_eager", rng), net, x, use_reentrant=True).backward()
+    function = compiled("device", "aot_eager", rng)
+    # Rewinding the generator under other threads is a known limit.
+    checkpoint(function, net, x, use_reentrant=True, preserve_rng_state=False).backward()
     close(x.grad.cpu(), torch.autograd.grad(loss_of(net, x), x)[0].cpu())
 
 

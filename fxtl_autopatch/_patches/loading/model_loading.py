@@ -56,6 +56,8 @@ def transformers_models(target: Target) -> None:
     if _defines(target, "no_init_weights"):  # later in transformers.initialization
         _swapping(target, "no_init_weights")
         target.isolate({"_init_weights": Slot(True)})
+    if _defines(target, "restore_default_dtype"):  # a decorator, which reads the dtype first
+        target.edit("restore_default_dtype", within("_fxtl_turn()", of="_wrapper"))
     target.count(_loads)
 
 
