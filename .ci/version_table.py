@@ -34,6 +34,9 @@ def render(columns: list[dict[str, Any]]) -> str:
         ["---"] * (len(columns) + 1),
         ["*Python*", *(column["python"].rpartition(".")[0] for column in columns)],
     ]
+    alike: dict[tuple[str, ...], list[str]] = {}
     for patch in columns[0]["patches"]:
-        rows.append([f"`{patch}`", *(_cell(*column["patches"][patch]) for column in columns)])
+        cells = tuple(_cell(*column["patches"][patch]) for column in columns)
+        alike.setdefault(cells, []).append(f"`{patch}`")
+    rows += [[", ".join(patches), *cells] for cells, patches in alike.items()]
     return _HEAD + "".join(f"| {' | '.join(row)} |\n" for row in rows)

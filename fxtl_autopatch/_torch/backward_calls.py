@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._state.slots import copy_for_helper, discard
-from .._state.threads import CALLERS_CONTEXT, Values, get_ident, local
+from .._state.threads import CALLERS_CONTEXT, Values, get_ident, local, this_thread
 from .compile_locks import DYNAMO
 
 _KEY = "fxtl_autopatch"
@@ -17,6 +17,7 @@ _C = torch._C
 _CARRIED = hasattr(_C, "_remove_obj_from_tls")
 
 _by_task: dict[int, "BackwardCall"] = {}
+_by_root: dict[object, "BackwardCall"] = {}  # for a root's earlier hooks, which run before ours
 
 
 class BackwardCall:
@@ -33,24 +34,28 @@ class BackwardCall:
             self.outer = _current()
             _C._stash_obj_in_tls(_KEY, self)
         else:
-            self.task, self.hooks = -1, []
-            # Compiled autograd, which would trace a hook, uses no other threads.
-            if _C._is_multithreading_enabled() and type(outputs) is tuple:
+            self.task, self.hooks = -1, {}
+            # Only where an engine thread can run it, for compiled autograd would trace a hook. An
+            # engine thread runs its own calls, such as the one that traces a joint graph.
+            on_engine = _C._is_multithreading_enabled() or values_of_task(this_thread())
+            if on_engine and type(outputs) is tuple:
                 with _C.DisableTorchFunction():
-                    roots = [getattr(o, "grad_fn", getattr(o, "node", None)) for o in outputs]
-                self.hooks = [root.register_prehook(self._claim) for root in roots if root]
+                    roots = {getattr(o, "grad_fn", getattr(o, "node", None)) for o in outputs}
+                self.hooks = {root: root.register_prehook(self.claim) for root in roots if root}
+                _by_root.update(dict.fromkeys(self.hooks, self))
 
-    def _claim(self, gradients: object) -> None:
-        if self.task == -1:
-            self.task = _C._current_graph_task_id()
-            _by_task.setdefault(self.task, self)
+    def claim(self, gradients: object = None) -> None:
+        task = _C._current_graph_task_id()
+        if self.task == -1 and _by_task.setdefault(task, self) is self:
+            self.task = task
 
     def end(self) -> None:
         if self.kept_here:
             _C._set_multithreading_enabled(True)
         if not _CARRIED:
-            for hook in self.hooks:
+            for root, hook in self.hooks.items():
                 hook.remove()
+                _by_root.pop(root, None)
             _by_task.pop(self.task, None)
         elif self.outer is None:
             _C._remove_obj_from_tls(_KEY)
@@ -71,7 +76,10 @@ class BackwardCall:
 def _current() -> BackwardCall | None:
     if _CARRIED:
         return _C._get_obj_in_tls(_KEY) if _C._is_key_in_tls(_KEY) else None
-    return _by_task.get(_C._current_graph_task_id())
+    task = _C._current_graph_task_id()
+    if task not in _by_task and (call := _by_root.get(_C._current_autograd_node())):
+        call.claim()
+    return _by_task.get(task)
 
 
 def values_of_task(thread: Thread | None) -> Values | None:

@@ -108,6 +108,49 @@ def compiled_backward_on_two_devices_at_once(sim):
     torch.autograd.backward([compiled(sim.leaf(device)) for device in (0, 1)])
 
 
+@on_devices("autograd_threads")
+def compile_on_a_device_thread_traces_its_backward_with_its_own_state(sim):
+    """Tracing a joint graph is a backward within the device's task."""
+    graphs = []
+
+    def recording(graph, inputs):
+        graphs.append([(n.target, n.meta.get("stack_trace")) for n in graph.graph.nodes])
+        return work.boxed(graph, inputs)
+
+    table = {torch.ops.aten.cos.default: lambda t: (t + 1.57).sin()}
+    backend = aot_autograd(fw_compiler=work.boxed, bw_compiler=recording, decompositions=table)
+    for way in (lambda f, x: f(x), functools.partial(checkpoint, use_reentrant=True)):
+        torch.compiler.reset()
+        way(torch.compile(lambda t: t.sin(), backend=backend), sim.leaf()).sum().backward()
+    expect(len(graphs) == 2 and graphs[0] == graphs[1], f"the backward graphs differ: {graphs}")
+
+
+@on_devices("autograd_threads")
+def backward_within_a_devices_task_keeps_its_state(sim):
+    seen = []
+
+    def inner(multithreading):
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(multithreading):
+            loss = sim.in_backward(sim.leaf(), lambda: seen.append(has_meta())).sum()
+            loss.register_hook(lambda gradient: seen.append(has_meta()))
+            loss.backward()
+
+    with torch.fx.traceback.preserve_node_meta():
+        for multithreading in (True, False):
+            sim.in_backward(sim.leaf(), functools.partial(inner, multithreading)).sum().backward()
+    expect(seen == [True] * 4, f"the device's thread saw {seen}")
+
+
+@on_devices("autograd_threads")
+def hooks_on_the_loss_see_the_caller(sim):
+    seen, loss = [], sim.leaf().sum()
+    loss.register_hook(lambda gradient: seen.append(has_meta()))
+    loss.grad_fn.register_prehook(lambda gradients: seen.append(has_meta()))
+    with torch.fx.traceback.preserve_node_meta():
+        loss.backward()
+    expect(seen == [True, True], f"the device's thread saw {seen}")
+
+
 @on_devices("config_inheritance", "limits were")
 def device_thread_obeys_the_limit(sim):
     seen = []

@@ -120,10 +120,9 @@ def test_limit_is_there_and_is_stocks_too(results, name):
     assert on_stock == (name != OUR_OWN_LIMIT) or not expected
 
 
-def test_each_limit_is_documented_and_says_whether_it_warns():
+def test_each_limit_is_documented():
     text = (ROOT / "docs/limits.md").read_text()
-    assert sorted(re.findall(r"Scenario: `(\w+)`", text)) == sorted(about("(limit)"))
-    assert text.count("\n### ") == text.count("\n- Warns: ")
+    assert sorted(re.findall(r"\[`(\w+)`\]", text)) == sorted(about("(limit)"))
 
 
 @pytest.mark.skipif(

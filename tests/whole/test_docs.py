@@ -44,7 +44,8 @@ def test_ci_runs_the_readmes_test_command():
 @pytest.mark.parametrize("page", ["patches.md", "versions.md"])
 def test_every_patch_is_listed(page):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    assert set(PATCHES) <= set(re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE))
+    first_column = " ".join(re.findall(r"^\| (`.*?) \|", text, re.MULTILINE))
+    assert set(PATCHES) <= set(re.findall(r"`(\w+)`", first_column))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
