@@ -54,6 +54,8 @@ def register(library):
     )
     torch.utils.rename_privateuse1_backend("sim")
     torch._register_device_module("sim", module)
+    # On 2.11 this belongs to the first thread that needs it, and must not end with a worker.
+    getattr(torch._C, "_ensureCUDADeviceGuardSet", bool)()
 
 
 register(build())

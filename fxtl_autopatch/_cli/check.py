@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from queue import SimpleQueue
 from typing import Any
@@ -55,14 +56,14 @@ def _on_the_cpu(patches: list[str]) -> Iterator[Race]:
 
 
 def _on_the_device(device: str) -> Iterator[Race]:
-    with ThreadPoolExecutor(2) as pool:
-        for name, (patch, _) in ON_DEVICE.items():
+    with ThreadPoolExecutor(_races.AT_ONCE) as pool:
+        start, started = partial(pool.submit, _races.run_on_device), []
+        for name, patch in ON_DEVICE.items():
             # A race for an opt-in patch is run with that patch on.
             enabled = {"FXTL_ENABLE": f"{os.environ.get('FXTL_ENABLE', '')} {patch}"}
-            stock, patched = (
-                pool.submit(_races.run_on_device, name, device, environment=environment)
-                for environment in (_STOCK, enabled)
-            )
+            stock, patched = (start(name, device, environment=e) for e in (_STOCK, enabled))
+            started.append((patch, stock, patched))
+        for patch, stock, patched in started:
             yield patch, stock.result(), patched.result()
 
 

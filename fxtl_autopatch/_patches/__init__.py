@@ -1,5 +1,8 @@
 """The list of patches. Each lives in the module of its name, loaded when a target is imported."""
 
+# These mend what per-thread state would break.
+_FOR_ISOLATION = ("autograd_threads", "traced_imports")
+
 
 class Patch:
     def __init__(
@@ -8,7 +11,7 @@ class Patch:
         prevents: str,
         modules: dict[str, str],
         *,
-        needs: tuple[str, ...] = ("autograd_threads",),
+        needs: tuple[str, ...] = _FOR_ISOLATION,
         opt_in: bool = False,
     ) -> None:
         self.folder = folder
@@ -80,14 +83,14 @@ PATCHES = {
         "'Detected that you are using FX to symbolically trace'",
         {_TRACE: "apply"},
         # Otherwise a compile that the flag used to stop removes another thread's FX patches.
-        needs=("autograd_threads", "fx_patcher"),
+        needs=(*_FOR_ISOLATION, "fx_patcher"),
     ),
     "is_compiling": Patch(
         "tracing",
         "eager code believing that it is being compiled",
         {"torch.compiler": "apply"},
         # On some versions the shared is_compiling() is all that hides the shared FX flag.
-        needs=("autograd_threads", "fx_flag"),
+        needs=(*_FOR_ISOLATION, "fx_flag"),
     ),
     "node_meta": Patch(
         "tracing",
@@ -299,6 +302,12 @@ PATCHES = {
         "loading",
         "safe_globals() allowing too much, or ending early",
         {_UNPICKLER: "apply"},
+    ),
+    "traced_imports": Patch(
+        "compiling",
+        "an import of a patched module breaking the graph",
+        {"torch._dynamo.symbolic_convert": "apply"},
+        needs=(),
     ),
     "race_warnings": Patch(
         "diagnostics",

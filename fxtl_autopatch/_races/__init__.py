@@ -11,16 +11,18 @@ from typing import IO
 AREAS = ("tracing", "compiling", "switches", "export", "loading", "gpu_state")
 TAG = "scenario: "  # marks the lines of results, for torch may print too
 
-# The races of on_device.py, each with its patch and its time limit in seconds.
+# The races of on_device.py, each with its patch.
 ON_DEVICE = {
-    "flex_attention_under_checkpointing": ("autograd_threads", 120),
-    "checkpointed_dropout": ("random_state", 55),
-    "checkpointed_dropout_max_autotune": ("random_state", 85),
-    "checkpointed_dropout_without_trees": ("random_state", 55),
-    "first_backwards_under_stances_and_streams": ("stance", 55),
-    "reduce_overhead_in_workers": ("cuda_graphs", 55),
-    "first_launch_in_two_threads": ("autotuning", 55),
+    "flex_attention_under_checkpointing": "autograd_threads",
+    "checkpointed_dropout": "random_state",
+    "checkpointed_dropout_max_autotune": "random_state",
+    "checkpointed_dropout_without_trees": "random_state",
+    "first_backwards_under_stances_and_streams": "stance",
+    "reduce_overhead_in_workers": "cuda_graphs",
+    "first_launch_in_two_threads": "autotuning",
 }
+# Their 14 runs go in three rounds, so `check` ends within ten minutes even if all of them hang.
+TIME_LIMIT, AT_ONCE = 170, 5
 
 Row = dict[str, str]
 _COMMAND = [sys.executable, "-m", __name__]
@@ -44,7 +46,6 @@ def run(*arguments: str, environment: Mapping[str, str], errors: IO[str] | int) 
 
 def run_on_device(name: str, device: str, *arguments: str, environment: Mapping[str, str]) -> Row:
     """Run one race in a new process, with empty caches and a time limit."""
-    limit = ON_DEVICE[name][1]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         caches = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
         # A file, for Inductor's workers would keep a pipe open after a process is killed.
@@ -60,11 +61,11 @@ def run_on_device(name: str, device: str, *arguments: str, environment: Mapping[
                     },
                     stdout=output,
                     stderr=output,
-                    timeout=limit,
+                    timeout=TIME_LIMIT,
                     check=False,
                 )
             except subprocess.TimeoutExpired:
-                return {"scenario": name, "result": "fault", "detail": f"no end within {limit} s"}
+                return {"scenario": name, "result": "fault", "detail": f"no end in {TIME_LIMIT} s"}
             output.seek(0)
             lines = ["no output", *filter(None, output.read().splitlines())]
     for line in lines:

@@ -125,6 +125,19 @@ def overlapping_fake_kernels() -> None:
     crossed(tracing, tracing)
 
 
+@scenario("traced_imports")
+def imports_in_a_compiled_function() -> None:
+    def importing(x: Any) -> Any:
+        from torch.compiler import is_compiling
+        from torch.fx.traceback import has_preserved_node_meta  # noqa: F401
+
+        return x + is_compiling()
+
+    expect(
+        same(torch.compile(importing, backend="eager", fullgraph=True)(X), X + 1), "it ran eagerly"
+    )
+
+
 @scenario("autograd_threads")
 def engine_thread_sees_its_callers_state() -> None:
     """Past 60 nested backward calls the engine moves to a thread of its own, as on a GPU."""

@@ -212,8 +212,9 @@ def _without(module: str, error: Exception) -> None:
     version = _torch_version()
     first, gone = LIFETIMES.get(module, (None, None))
     for name in _active(module):
-        if missing and not module.startswith("torch"):
-            _not_needed[name][module] = f"{module} is not installed"
+        if not module.startswith("torch"):  # a library that nobody can import has no races
+            why = "is not installed" if missing else f"cannot be imported: {error}"
+            _not_needed[name][module] = f"{module} {why}"
         elif missing and ((first and version < first) or (gone and version >= gone)):
             _not_needed[name][module] = f"this torch has no {module}"
         else:

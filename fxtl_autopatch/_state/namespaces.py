@@ -86,7 +86,8 @@ def _with_properties(view: _View) -> type:
     members: dict[str, Any] = {n: member(n) for n in vars(view._module) if n[0] != "_"}
     # cloudpickle and dill know modules by their exact type.
     members["__reduce__"] = lambda module: (importlib.import_module, (module.__name__,))
-    return type("module", (type(view._module),), members)
+    members["_fxtl_base"] = base = type(view._module)
+    return type("module", (base,), members)
 
 
 class _ByDispatcher(_View):

@@ -1,6 +1,7 @@
 """`status`, `check` and `run`."""
 
 import json
+import math
 import re
 import signal
 import stat
@@ -106,7 +107,8 @@ def test_check_prints_the_races_on_a_gpu_in_full(monkeypatch, capsys):
     assert check.main(as_json=False, device="cuda") == 1
     said = " ".join(capsys.readouterr().out.split())
     assert all(part in said for part in ("A Card", "end the traceback", "1 patched"))
-    assert sum(limit for _, limit in check.ON_DEVICE.values()) <= 8 * 60
+    rounds = math.ceil(2 * len(check.ON_DEVICE) / check._races.AT_ONCE)
+    assert rounds * check._races.TIME_LIMIT < 9 * 60
 
 
 def test_diff_shows_every_function_that_was_changed():

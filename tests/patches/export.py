@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 from typing import Any
 from unittest import mock
 
@@ -28,6 +29,7 @@ from fxtl_autopatch._races.harness import (
     scenario,
     start,
     targets,
+    wait,
 )
 from fxtl_autopatch._races.work import Net, X, expect_healthy, warm
 
@@ -114,8 +116,14 @@ def strict_export_during_first_call() -> None:
     gate = Gate()
     counting = Counting(gate)
     compiled = torch.compile(Plain(), backend=counting)
-    during(gate, lambda: compiled(X), export_strictly, may_wait=True)
-    compiled(X)
+    exported = threading.Event()
+    # The code is kept only for a thread that is still alive.
+    first = start(lambda: (compiled(X), wait(exported), compiled(X)), gate)
+    second = start(export_strictly)
+    gate.opened.set()
+    second.result()
+    exported.set()
+    first.result()
     expect((len(counting.graphs), len(counting.runs)) == (1, 2), "the graph was thrown away")
 
 

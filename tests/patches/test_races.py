@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, TORCH, environment, needs_stand_in
+from helpers import ROOT, TORCH, environment, needs_stand_in, python
 
 from fxtl_autopatch import _races
 from fxtl_autopatch._patches import PATCHES
@@ -30,9 +30,10 @@ HAS_LIMIT = {
     "guard_skipping_during_a_call": TORCH < (2, 15),
     "evaluation_beside_training_under_autocast": TORCH < (2, 10),
 }
-# Stock PyTorch passes these two: the package brings the first limit in, and the patch mends a
-# fault that the other patches would bring in.
-OUR_OWN_LIMIT, MENDS_OUR_OWN = "backend_draws_while_another_thread_runs", "autograd_threads"
+# Stock PyTorch passes these: the package brings the limit in, and the two patches mend faults that
+# the others would bring in.
+OUR_OWN_LIMIT = "backend_draws_while_another_thread_runs"
+MEND_OUR_OWN = ("autograd_threads", "traced_imports")
 
 
 def about(*kinds):
@@ -58,10 +59,9 @@ def run_scenarios(names, **variables):
 def results(stand_in_built):
     def patched_column():
         by_default = [name for name in SCENARIOS if name not in about(*OPT_IN)]
-        opted_in = run_scenarios(about(*OPT_IN), FXTL_DISABLE="", FXTL_ENABLE=",".join(usable))
+        opted_in = run_scenarios(about(*OPT_IN), FXTL_DISABLE="", FXTL_ENABLE=",".join(OPT_IN))
         return run_scenarios(by_default, FXTL_DISABLE="") | opted_in
 
-    usable = [name for name in OPT_IN if name != "model_loading" or TORCH >= (2, 6)]
     with ThreadPoolExecutor(2) as pool:
         patched = pool.submit(patched_column)
         stock = pool.submit(run_scenarios, about(*PATCHES, "(alone)", "(limit)"), FXTL_DISABLE="1")
@@ -102,7 +102,25 @@ def test_stock_fails_only_in_the_way_that_the_scenario_is_about(results, name):
     if name == first_race(patch):  # it must fail exactly where the patch applies
         state = results["patched"][name]["state"]
         assert state in ("applied", "not_needed")
-        assert faulty == (state == "applied" and patch != MENDS_OUR_OWN)
+        assert faulty == (state == "applied" and patch not in MEND_OUR_OWN)
+
+
+@pytest.mark.parametrize(
+    ("patch", "fault"),
+    zip(MEND_OUR_OWN, ["lost its caller's state", "(?i)import.result|IMPORT_NAME"], strict=True),
+)
+def test_the_other_patches_do_harm_without(results, patch, fault):
+    """FXTL_DISABLE would take those along, so this takes back the one patch."""
+    if results["patched"][first_race(patch)]["state"] == "not_needed":
+        pytest.skip("this torch does not need it")
+    code = f"""
+        from fxtl_autopatch._races import harness, tracing
+        from fxtl_autopatch._runtime import apply
+        for target in apply.applied({patch!r}):
+            target.undo()
+        harness.SCENARIOS[{first_race(patch)!r}].run()
+    """
+    assert re.search(fault, python(code, status=1).stderr)
 
 
 @pytest.mark.parametrize("name", about("(alone)"))
@@ -141,6 +159,6 @@ def test_model_loading_with_older_libraries():
 @needs_stand_in
 @pytest.mark.parametrize("name", _races.ON_DEVICE)
 def test_the_races_for_a_gpu_on_the_stand_in(stand_in_built, name):
-    variables = environment(PYTHONPATH=ROOT / "tests", FXTL_ENABLE=_races.ON_DEVICE[name][0])
+    variables = environment(PYTHONPATH=ROOT / "tests", FXTL_ENABLE=_races.ON_DEVICE[name])
     row = _races.run_on_device(name, "sim", "+stand_in", environment=variables)
     assert row["result"] == "ok", row.get("traceback", row["detail"])

@@ -180,3 +180,15 @@ def make_fx_outlasts_aot_trace() -> None:
     traced = crossed(work.aot_trace, work.make_fx_trace)[1]
     expect(same(traced(X), X.sin()), "the graph came out wrong")
     expect_healthy()
+
+
+@scenario("traced_imports", f"{NESTED}|Unsupported")
+def import_of_math_compiled_beside_a_trace() -> None:
+    def importing(x):
+        import math
+
+        return x * math.pi
+
+    gate, compiled = Gate(), torch.compile(importing, backend="eager", fullgraph=True)
+    _, got = during(gate, work.symbolic_trace(gate), lambda: compiled(X))
+    expect(same(got, X * 3.141592653589793), "a wrong result")

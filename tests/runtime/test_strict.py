@@ -54,6 +54,7 @@ STATE = {
     "ddp_marker": "_active_ddp_module",
     "sparse_loading": "_sparse_tensors_to_validate",
     "safe_globals": "_marked_safe_globals_set",
+    "traced_imports": "istype",
     "race_warnings": "weak_holders",
     "cuda_graphs": "mark_step_counter",
     "autotuning": "launchers",

@@ -14,7 +14,10 @@ import cloudpickle
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._decomp import core_aten_decompositions
 from torch._dynamo import config
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import attention
 from torch.nn.utils import parametrizations, parametrize
@@ -39,7 +42,13 @@ def counting(name):
     return backend
 
 
-BACKENDS = [counting("eager"), counting("aot_eager")]
+def listing(graph, inputs):
+    graphs.append([str(node.target) for node in graph.graph.nodes])
+    return make_boxed_func(graph.forward)
+
+
+DECOMPOSING = aot_autograd(fw_compiler=listing, decompositions=core_aten_decompositions())
+BACKENDS = [counting("eager"), counting("aot_eager"), counting(DECOMPOSING)]
 
 
 class Net(nn.Module):
@@ -101,6 +110,13 @@ def seeds(x):
     return x + torch.rand(4)
 
 
+def imports(x):
+    from torch.compiler import is_compiling
+    from torch.utils.checkpoint import checkpoint
+
+    return torch.vmap(torch.sin)(checkpoint(torch.cos, x, use_reentrant=False)) + is_compiling()
+
+
 def inside(block):
     def function(x):
         with block():
@@ -123,6 +139,7 @@ FUNCTIONS = [
     toggles_determinism,
     sets_precision,
     seeds,
+    imports,
     inside(lambda: checkpointing.set_checkpoint_early_stop(False)),
     inside(lambda: config.patch(verbose=False)),
     inside(lambda: parametrize.cached()),
@@ -167,9 +184,9 @@ def compile_module(rng):
 
 
 def compile_with_inductor(rng):
-    options = {"cpp.vec_isa_ok": False}  # a matrix product needs no C++ build
-    with torch.no_grad():
-        return torch.compile(lambda x: x @ x.T, options=options)(data(rng))
+    # A matrix product needs no C++ build.
+    with torch.no_grad(), torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        return torch.compile(lambda x: x @ x.T)(data(rng))
 
 
 def backend_draws(rng):
