@@ -57,11 +57,12 @@ def _on_the_cpu(patches: list[str]) -> Iterator[Race]:
 
 def _on_the_device(device: str) -> Iterator[Race]:
     with ThreadPoolExecutor(_races.AT_ONCE) as pool:
-        start, started = partial(pool.submit, _races.run_on_device), []
+        started = []
         for name, patch in ON_DEVICE.items():
             # A race for an opt-in patch is run with that patch on.
             enabled = {"FXTL_ENABLE": f"{os.environ.get('FXTL_ENABLE', '')} {patch}"}
-            stock, patched = (start(name, device, environment=e) for e in (_STOCK, enabled))
+            race = partial(_races.run_on_device, name, device)
+            stock, patched = (pool.submit(race, environment=e) for e in (_STOCK, enabled))
             started.append((patch, stock, patched))
         for patch, stock, patched in started:
             yield patch, stock.result(), patched.result()
