@@ -54,16 +54,17 @@ def _counted(name: str, state: str) -> dict[str, Any]:
 
 def print_at_exit() -> None:
     import atexit
+    import functools
     import json
     import os
 
+    @functools.cache  # once, for a child may run both kinds of handler
     def show() -> None:
-        atexit.unregister(show)
         print(f"fxtl_autopatch[{os.getpid()}]: {json.dumps(report(), indent=2)}", file=sys.stderr)
 
     atexit.register(show)
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():  # a forked child skips atexit
+    if multiprocessing and multiprocessing.parent_process():  # a forked child may skip atexit
         from multiprocessing.util import Finalize
 
         Finalize(None, show, exitpriority=0)
