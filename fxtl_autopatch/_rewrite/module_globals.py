@@ -14,6 +14,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from .._state.namespaces import heed_properties
 from .._state.slots import MutableSlot, Slot
 from .._state.threads import local
 from .lexical_scopes import redirect
@@ -40,7 +41,9 @@ def add_property(source: Source, name: str, slot: Slot) -> Callable[[], None]:
     namespace.update({"_fxtl_module": module, f"_fxtl_{name}": slot})
     setattr(_own_class(module), name, _property(namespace, name, slot))
     # After a late start, a call in another thread may still be running the old code.
-    if not source.late:
+    if source.late:
+        heed_properties(type(module))
+    else:
         del namespace[name]
     return partial(_remove_property, module, name, slot)
 

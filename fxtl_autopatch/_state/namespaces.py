@@ -21,6 +21,15 @@ def behind(value: Any) -> Any:
     return _dispatchers[id(value)]() if id(value) in _dispatchers else value
 
 
+def heed_properties(kind: Any) -> None:
+    """Let this module class's properties win over the same names in the module's dict.
+
+    In warm code, Python 3.14 reads straight from the dict unless the class has a look-up hook.
+    """
+    if not hasattr(kind, "__getattr__"):
+        kind.__getattr__ = kind.__getattribute__
+
+
 class _View:
     """Reads like the module. An assignment is this thread's own, until it is taken back."""
 
@@ -87,7 +96,8 @@ def _with_properties(view: _View) -> type:
     # cloudpickle and dill know modules by their exact type.
     members["__reduce__"] = lambda module: (importlib.import_module, (module.__name__,))
     members["_fxtl_base"] = base = type(view._module)
-    return type("module", (base,), members)
+    heed_properties(kind := type("module", (base,), members))
+    return kind
 
 
 class _ByDispatcher(_View):
