@@ -50,8 +50,9 @@ def _run_apart(name: str, options: list[str]) -> int:
     child = os.fork()  # saves importing torch again, which takes longer than most scenarios
     if not child:
         signal.alarm(3 * TIMEOUT)
-        # Rebuilds torch's pool, for which autograd's threads would race, and abort the process.
+        # Torch rebuilds its pool and its autograd engine at their first use, with no lock.
         torch.set_num_threads(1)
+        torch.autograd._is_checkpoint_valid()
         _run_here(name)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 

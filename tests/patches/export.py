@@ -34,7 +34,7 @@ from fxtl_autopatch._races.harness import (
 from fxtl_autopatch._races.work import Net, X, expect_healthy, warm
 
 
-@scenario("export_state", "left changed: is_compiling")
+@scenario("export_state", "left changed: is_compiling|Guard failed on the same frame")
 def export_outlasts_compile() -> None:
     crossed(work.backend, work.export)
     expect_healthy()

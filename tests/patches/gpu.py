@@ -113,6 +113,7 @@ def compile_leaves_another_gpus_generator_alone():
     }
     compiled = torch.compile(lambda t: t + 1, backend=Counting(gate))
     torch.compile(lambda t: t + 2, backend="eager")(X)  # fills the caches that ask for a GPU
-    with mock.patch.multiple(torch.cuda, **cuda):
+    no_streams = mock.patch.object(getattr(torch, "accelerator", mock.Mock()), "is_available", bool)
+    with mock.patch.multiple(torch.cuda, **cuda), no_streams:
         during(gate, lambda: compiled(X), lambda: state.add_(1))
     expect(state == 1, "another GPU's generator was rewound")

@@ -1,8 +1,9 @@
 """Races that the package does not fix. docs/limits.md has a section for each."""
 
 import inspect
+import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import sqrt
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
+    FOREIGN_TRACER,
     NESTED,
     Counting,
+    Enough,
     Gate,
     Skip,
     Worker,
@@ -78,7 +81,22 @@ def shared_model_during_export() -> None:
     expect(during(gate, exporting, lambda: net.linear.weight)[1] is weight, "a fake parameter")
 
 
-@scenario(LIMIT, f"compiled again|{NESTED}")
+@scenario(LIMIT, "a draw was repeated")
+def python_draw_during_a_failed_compile() -> None:
+    gate = Gate()
+
+    def backend(graph: Any, inputs: Any) -> None:
+        gate.stop()
+        raise Enough
+
+    def compiling() -> None:
+        with suppress(Enough):
+            torch.compile(lambda t: t + 1, backend=backend)(X)
+
+    expect(during(gate, compiling, random.random)[1] != random.random(), "a draw was repeated")
+
+
+@scenario(LIMIT, f"compiled again|{NESTED}|{FOREIGN_TRACER}")
 def imported_math_during_symbolic_trace() -> None:
     gate = Gate()
 

@@ -26,6 +26,7 @@ OPT_IN = [name for name, patch in PATCHES.items() if patch.opt_in]
 # The limits that only some versions have.
 HAS_LIMIT = {
     "graph_break_during_fullgraph_call": (2, 12) <= TORCH < (2, 15),
+    "python_draw_during_a_failed_compile": TORCH >= (2, 12),
     "isolated_call_during_compiled_call": TORCH < (2, 15),
     "guard_skipping_during_a_call": TORCH < (2, 15),
     "evaluation_beside_training_under_autocast": TORCH < (2, 10),
@@ -33,7 +34,10 @@ HAS_LIMIT = {
 # Stock PyTorch passes these: the package brings the limit in, and the two patches mend faults that
 # the others would bring in.
 OUR_OWN_LIMIT = "backend_draws_while_another_thread_runs"
-MEND_OUR_OWN = ("autograd_threads", "traced_imports")
+MEND_OUR_OWN = {
+    "autograd_threads": "lost its caller's state",
+    "traced_imports": "(?i)import.result|IMPORT_NAME",
+}
 
 
 def about(*kinds):
@@ -107,7 +111,7 @@ def test_stock_fails_only_in_the_way_that_the_scenario_is_about(results, name):
 
 @pytest.mark.parametrize(
     ("patch", "fault"),
-    zip(MEND_OUR_OWN, ["lost its caller's state", "(?i)import.result|IMPORT_NAME"], strict=True),
+    MEND_OUR_OWN.items(),
 )
 def test_the_other_patches_do_harm_without(results, patch, fault):
     """FXTL_DISABLE would take those along, so this takes back the one patch."""

@@ -62,9 +62,10 @@ for _holder in (
         _name = f"{_bystander.__name__}_during_{_holder.__name__}"
         if _name not in SCENARIOS:
             scenario(_patch, _CRASHES, name=_name)(partial(beside, _holder, _bystander))
-    scenario("fx_flag", _CRASHES, name=f"first_call_during_{_holder.__name__}")(
-        partial(beside, _holder, lambda: work.first_call, may_wait=True)
-    )
+    # Dynamo may also compile the other thread's tracer, and meet its logging.
+    scenario(
+        "fx_flag", f"{_CRASHES}|logging.Logger method", name=f"first_call_during_{_holder.__name__}"
+    )(partial(beside, _holder, lambda: work.first_call, may_wait=True))
 
 
 scenario("fx_patcher", _CRASHES, name="warm_math_during_symbolic_trace")(
