@@ -1,8 +1,10 @@
 """What a patch works with: one module, the ways to change it, and a log to undo them."""
 
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -117,7 +119,8 @@ class Target:
         """Make these globals thread-local. `quick_in` names the functions that warm calls use."""
         slots = {n: s for n, s in slots.items() if n not in since or self.has_feature(n, since[n])}
         for name in slots:
-            self.get(name)
+            if isinstance(value := self.get(name), (ContextVar, threading.local)):
+                raise Unfamiliar(f"{name} is now a {type(value).__name__}")
         names = set(slots)
         functions = self.source.naming(names)
         self.source.check_idle(functions)
@@ -143,7 +146,9 @@ class Target:
 
     def edit_naming(self, name: str, *edits: Edit, **helpers: object) -> None:
         """Edit every function that uses this name or attribute."""
-        if not (roots := self.source.naming({name}, exactly=False)):
+        found = self.source.naming({name}, exactly=False)
+        # A dataclass's methods are generated, and have no source.
+        if not (roots := [f for f in found if not f.__code__.co_filename.startswith("<")]):
             raise Unfamiliar(f"it has no {name}: {self.source.nearest(name)}")
         self._edit(roots, edits, helpers)
 

@@ -108,6 +108,7 @@ def compile_leaves_another_gpus_generator_alone():
     state, gate = torch.zeros(1), Gate()
     cuda = {
         "is_available": lambda: True,
+        "is_current_stream_capturing": lambda: False,
         "get_rng_state": state.clone,
         "set_rng_state": state.copy_,
     }

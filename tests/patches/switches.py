@@ -37,7 +37,7 @@ from fxtl_autopatch._races.work import X, inside
 from fxtl_autopatch._torch.config_options import is_per_context
 
 
-@scenario("config_patch", "AssertionError: in __enter__")
+@scenario("config_patch", "AssertionError: (in __enter__|prior should be empty)")
 def overlapping_config_patches() -> None:
     patch = config.patch(suppress_errors=True)  # one object, as when it decorates a function
     crossed(inside(lambda: patch), inside(lambda: patch))

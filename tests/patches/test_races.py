@@ -25,11 +25,11 @@ for module in [*(f"{_races.__name__}.{area}" for area in _races.AREAS), *EXTRA]:
 OPT_IN = [name for name, patch in PATCHES.items() if patch.opt_in]
 # The limits that only some versions have.
 HAS_LIMIT = {
-    "graph_break_during_fullgraph_call": (2, 12) <= TORCH < (2, 15),
+    "graph_break_during_fullgraph_call": (2, 11) <= TORCH < (2, 15),
     "python_draw_during_a_failed_compile": TORCH >= (2, 12),
     "isolated_call_during_compiled_call": TORCH < (2, 15),
-    "guard_skipping_during_a_call": TORCH < (2, 15),
-    "evaluation_beside_training_under_autocast": TORCH < (2, 10),
+    "guard_skipping_during_a_call": (2, 6) < TORCH < (2, 15),
+    "evaluation_beside_training_under_autocast": TORCH < (2, 11),
 }
 # Stock PyTorch passes these: the package brings the limit in, and the two patches mend faults that
 # the others would bring in.

@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 
 from fxtl_autopatch._errors import Unfamiliar
+from fxtl_autopatch._rewrite.edits import substitute
 from fxtl_autopatch._rewrite.source import Source
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.blocks import Switch
@@ -196,6 +197,7 @@ def test_undo_gives_back_the_stock_module(load):
     [
         ("H = 0", "it has no G"),
         ("G = 0\nf = lambda: G", "lambda"),
+        ("import contextvars\nG = contextvars.ContextVar('G')", "is now a ContextVar"),
         ("G = 0\ndef f():\n    global G\n    import os as G", "unusual"),
         ("G = 0\ndef f():\n    global G\n    return (G := 1)", "unusual"),
     ],
@@ -207,6 +209,19 @@ def test_what_cannot_be_rewritten_is_refused_and_undone(load, text, cause):
         target.isolate({"G": Slot(0)})
     target.undo()
     assert (module.first.__code__, type(module)) == (code, type(sys))
+
+
+def test_generated_methods_are_passed_over(load):
+    module = load("""
+        import dataclasses
+        @dataclasses.dataclass
+        class Counter:
+            count: int = 0
+        def read(counter):
+            return counter.count
+    """)
+    Target(Source(module), (0, 0)).edit_naming("count", substitute("counter.count", by="HERE + 1"))
+    assert module.read(module.Counter(4)) == 5
 
 
 def test_a_file_edited_since_its_import_is_refused(load):

@@ -13,8 +13,9 @@ _PROXY_MAP = "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT"
 
 def apply(target: Target) -> None:
     slots = {"_CURRENT_MAKE_FX_TRACER": Slot(None), _PROXY_MAP: MutableSlot(dict)}
-    # PyTorch has since moved the table to the mode, and the operator to a ContextVar.
-    if not target.source.mentions("enable_decompositions"):
+    # PyTorch has since put both in ContextVars, and then moved the table to the mode.
+    fixes = "CURRENT_DECOMPOSITION_TABLE.set", "enable_decompositions"
+    if not any(map(target.source.mentions, fixes)):
         slots["CURRENT_DECOMPOSITION_TABLE"] = MutableSlot(dict)
     if not target.source.mentions("ORIGINAL_ATEN.set"):
         slots["ORIGINAL_ATEN"] = Slot(None)
