@@ -146,14 +146,14 @@ def strict_export_while_another_clears_the_cache() -> None:
     expect(second.waited, "it used a cache that was being freed")
 
 
-@scenario("export_builtins", f"{NESTED}|compiled again")
+@scenario("export_builtins", f"{NESTED}|compiled again|ran eagerly")
 def warm_math_during_export() -> None:
     overrides_builtins()
     gate = Gate()
     during(gate, work.export(gate), warm(lambda t: t * math.pow(t.shape[-1], 2)))
 
 
-@scenario("export_builtins", f"{NESTED}|empty mode stack|mixed up")
+@scenario("export_builtins", f"{NESTED}|empty mode stack|mixed up|_tensor_min_max")
 def export_ends_during_a_compile_of_max() -> None:
     overrides_builtins()
 

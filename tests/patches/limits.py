@@ -174,7 +174,7 @@ def isolated_call_during_compiled_call() -> None:
     expect((len(counting.graphs), len(counting.runs)) == (2, 4), "a graph was not reused")
 
 
-@scenario(LIMIT, f"compiled again|wrong result|{NESTED}")
+@scenario(LIMIT, f"compiled again|wrong result|ran eagerly|{NESTED}")
 def warm_max_during_export():
     need(torch._export.non_strict_utils, "_override_builtin_ops")
     gate = Gate()

@@ -172,8 +172,10 @@ def apply(target: Target) -> None:
     assigning, forget = within("_fxtl_assigning(self, name)"), prologue("_fxtl_forget(self)")
     target.edit("ConfigModule.__getattr__", reading("config"))
     target.edit("ConfigModule._is_default", reading("config_val"))
-    target.edit("ConfigModule._get_dict", reading("entry"), forget)
-    target.edit("ConfigModule.get_hash", forget)
+    target.edit("ConfigModule._get_dict", reading("entry"))
+    if target.has_feature("_hash_dirty_var", since=(2, 13)):  # before, threads share one cache
+        target.edit("ConfigModule._get_dict", forget)
+        target.edit("ConfigModule.get_hash", forget)
     target.edit("ConfigModule.__setattr__", assigning)
     target.edit("ConfigModule.__delattr__", assigning)
     methods = {"__enter__": True, "__exit__": False}
