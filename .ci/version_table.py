@@ -13,7 +13,7 @@ _HEAD = """\
 | fixed | Stock PyTorch fails the race. The patch applies and the race is clean. |
 | on | The patch applies. It mends a fault that the others would bring in, so stock passes. |
 | - | Not needed: PyTorch has fixed this itself, or lacks the feature. |
-| not run | The race needs a library that this environment lacks. |
+| not run | The race needs something that this environment lacks. |
 
 """
 

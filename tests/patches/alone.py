@@ -359,6 +359,29 @@ def python_itself_while_others_trace():
 
 
 @alone
+def guard_hooks_see_each_compile_once():
+    compiles, failures = [], []
+    hooks = {"guard_export_fn": compiles.append, "guard_fail_fn": failures.append}
+    function = torch._dynamo.optimize("eager", dynamic=False, **hooks)(lambda t: t + 1)
+    for size in (2, 3, 3, 2):
+        function(torch.ones(size))
+    return len(compiles), len(failures)
+
+
+@alone
+def explain_counts_each_graph_once():
+    def broken(t):
+        t = t + 1
+        torch._dynamo.graph_break()
+        return t * 2
+
+    def function(t):
+        return broken(t), broken(t.double()), broken(t.double())
+
+    return torch._dynamo.explain(function)(X).graph_count
+
+
+@alone
 def forward_hands_work_to_threads():
     class FansOut(nn.Module):
         def __init__(self):

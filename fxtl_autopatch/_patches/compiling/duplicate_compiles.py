@@ -65,7 +65,7 @@ class CacheMiss:
         """The cache as it is now, without one-shot entries, and safe from other threads."""
         entries = real_entries(self.frame.f_code)
         # An export finds entries only where export_cache_reset has kept them for other threads.
-        self.beside_others = bool(entries) and self.callback.hooks.guard_export_fn is not None
+        self.beside_others = bool(entries) and _is_exports(self.callback.hooks.guard_export_fn)
         if self.beside_others:
             return None, {}
         return entries[0] if entries else None, frame_state
@@ -80,6 +80,12 @@ class CacheMiss:
         self.frame_state[_KEY] = [new, *kept]
         compiles[id(new)] = new
         return result
+
+
+def _is_exports(hook: Any) -> bool:
+    """Users pass such a hook too, and so does `explain`."""
+    in_dynamo = getattr(hook, "__module__", None) == "torch._dynamo.eval_frame"
+    return in_dynamo and hook.__qualname__.startswith("export.")
 
 
 def _backend(callback: Any) -> Any:
