@@ -5,13 +5,12 @@ from typing import Any
 _HEAD = """\
 # Patches by torch version
 
-`python3 .ci/matrix.py` writes this page. For each patch it runs the race that
-`fxtl-autopatch check` runs, on stock PyTorch and patched, on Linux with a CPU.
+`python3 .ci/matrix.py` writes this page from the races of `fxtl-autopatch check`, on Linux CPUs.
 
 | Mark | Meaning |
 |---|---|
-| fixed | Stock PyTorch fails the race. The patch applies and the race is clean. |
-| on | The patch applies. It mends a fault that the others would bring in, so stock passes. |
+| fixed | The race fails on stock PyTorch, and is clean when patched. |
+| on | It mends a fault that the other patches would bring in. |
 | - | Not needed: PyTorch has fixed this itself, or lacks the feature. |
 | not run | The race needs something that this environment lacks. |
 
