@@ -11,7 +11,7 @@ _HEAD = """\
 |---|---|
 | fixed | The race fails on stock PyTorch, and is clean when patched. |
 | on | It mends a fault that the other patches would bring in. |
-| - | Not needed: PyTorch has fixed this itself, or lacks the feature. |
+| - | Not needed: this torch or Python lacks the fault, or the feature. |
 | not run | The race needs something that this environment lacks. |
 
 """

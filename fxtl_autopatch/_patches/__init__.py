@@ -134,6 +134,12 @@ PATCHES = {
             "torch._inductor.fx_passes.pad_mm": "example_tensors",
         },
     ),
+    "generator_lock": Patch(
+        "compiling",
+        "checkpoints and compiles deadlocking on the generator",
+        {"torch.random": "apply"},
+        needs=(),
+    ),
     "global_settings": Patch(
         "compiling",
         "a compile undoing settings that another thread made",

@@ -434,3 +434,49 @@ def safe_globals_in_one_thread():
     with allowing([Settings]):
         pass
     return [*seen, loads_settings()]
+
+
+@alone
+def saved_generator_state_is_whole():
+    """One normal draw leaves a second in store, which is part of the state."""
+    torch.manual_seed(5)
+    torch.randn(1), torch.randn(1, dtype=torch.float64)
+    state = torch.get_rng_state()
+    with torch.device("meta"), torch._subclasses.FakeTensorMode():
+        under_modes = torch.get_rng_state()
+    equal = [torch.equal(state, s) for s in (under_modes, torch.default_generator.get_state())]
+    draws = [torch.randn(1).item(), torch.randn(1, dtype=torch.float64).item()]
+    torch.set_rng_state(state)
+    return equal, draws, torch.randn(1).item(), torch.randn(1, dtype=torch.float64).item()
+
+
+@alone
+def generator_state_saved_in_compiled_code():
+    def replay(x):
+        state = torch.get_rng_state()
+        first = x + torch.rand(4)
+        torch.set_rng_state(state)
+        with torch.random.fork_rng(devices=[]):
+            second = x + torch.rand(4)
+        return first, second
+
+    seen = []
+    for function, arguments in ((replay, [X]), (torch.get_rng_state, [])):
+        for fullgraph in (False, True):
+            torch.compiler.reset()
+            torch.manual_seed(0)
+            counting = Counting()
+            with warnings.catch_warnings(record=True) as warned:
+                warnings.simplefilter("always")
+                try:
+                    result = torch.compile(function, backend=counting, fullgraph=fullgraph)(
+                        *arguments
+                    )
+                    seen.append([part.sum().item() for part in result[:2]])
+                except Exception as error:
+                    seen.append([type(error).__name__, str(error).partition("\n")[0]])
+            seen += [
+                [len(g.graph.nodes) for g in counting.graphs],
+                [str(w.message) for w in warned],
+            ]
+    return seen

@@ -105,11 +105,11 @@ def first_launches_of_an_inductor_kernel():
 @scenario("random_state", "another GPU's generator")
 def compile_leaves_another_gpus_generator_alone():
     """The current device is a GPU on which another thread draws. The graph is not on it."""
-    state, gate = torch.zeros(1), Gate()
+    state, gate, reads = torch.zeros(1), Gate(), []
     cuda = {
         "is_available": lambda: True,
         "is_current_stream_capturing": lambda: False,
-        "get_rng_state": state.clone,
+        "get_rng_state": lambda: reads.append(gate.reached) or state.clone(),
         "set_rng_state": state.copy_,
     }
     compiled = torch.compile(lambda t: t + 1, backend=Counting(gate))
@@ -118,3 +118,4 @@ def compile_leaves_another_gpus_generator_alone():
     with mock.patch.multiple(torch.cuda, **cuda), no_streams:
         during(gate, lambda: compiled(X), lambda: state.add_(1))
     expect(state == 1, "another GPU's generator was rewound")
+    expect(reads and not any(reads), "a read that stock does not make can deadlock with the thread")

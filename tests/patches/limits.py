@@ -11,6 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from fxtl_autopatch._races import work
+from fxtl_autopatch._races.collecting import LOCKED, draws_at_each_collection
 from fxtl_autopatch._races.harness import (
     FOREIGN_TRACER,
     NESTED,
@@ -251,3 +252,8 @@ def recompute_meets_a_newer_graph():
         loss = checkpoint(compiled, *inputs(8), use_reentrant=False).sum()
         Worker(lambda compiled=compiled: compiled(*inputs(16))).result()
         loss.backward()
+
+
+@scenario(LIMIT, LOCKED)
+def direct_get_state_during_a_collection():
+    draws_at_each_collection(torch.default_generator.get_state)

@@ -30,6 +30,7 @@ HAS_LIMIT = {
     "isolated_call_during_compiled_call": TORCH < (2, 15),
     "guard_skipping_during_a_call": (2, 6) < TORCH < (2, 15),
     "evaluation_beside_training_under_autocast": TORCH < (2, 11),
+    "direct_get_state_during_a_collection": sys.version_info < (3, 12),
 }
 # Stock PyTorch passes these: the package brings the limit in, and the two patches mend faults that
 # the others would bring in.

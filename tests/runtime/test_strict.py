@@ -25,6 +25,7 @@ STATE = {
     "code_generation": "override_node_repr",
     "duplicate_compiles": "compile_lock",
     "random_state": "set_rng_state",
+    "generator_lock": "get_state",
     "global_settings": "guards",
     "graph_modules": "_use_lazy_graph_module_flag",
     "shared_parameters": "create_functional_call",

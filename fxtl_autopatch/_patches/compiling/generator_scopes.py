@@ -51,14 +51,19 @@ class Scope:
     def cpu(self, setter: Setter) -> Setter:
         if generators.per_thread:
             return setter
-        return self._restoring("cpu", setter, lambda s: generators.moved(torch.get_rng_state, s))
+        return self._restoring("cpu", setter, lambda s: generators.moved(generators.cpu_state, s))
 
     def cuda(self, setter: Setter) -> Setter:
         """Torch saves the current device's generator, which may well be another thread's."""
         if self.gpus and torch.cuda.current_device() in self.gpus:
             return setter
-        read = torch.cuda.get_rng_state
-        return self._restoring("cuda", setter, lambda state: generators.moved(read, state))
+        read, others_ran = torch.cuda.get_rng_state, self.stopwatch.others_ran
+
+        def moved(state: Any) -> bool:
+            # Reading it can deadlock with a thread that uses it, as generator_lock explains.
+            return not others_ran() and generators.moved(read, state)
+
+        return self._restoring("cuda", setter, moved)
 
 
 def note_draws(*kinds: str) -> None:

@@ -16,6 +16,7 @@ from ..._state import race_log
 from ..._state.threads import owner
 from ..._torch import generators
 from ..._torch.callers import calling_module, users_line
+from ..._torch.generators import cpu_state, moved
 
 _LOADERS = ("transformers.", "diffusers.")
 _NOISE = 20_000  # nanoseconds of CPU time; a thread cannot wake and draw in less
@@ -41,7 +42,7 @@ class _Replay:
 
     def check(self) -> None:
         # A recompute that drew nothing has no mask to get wrong, and rewinds nobody.
-        if not all(generators.moved(torch.get_rng_state, s) for s in (self._start, self.reached)):
+        if not all(moved(cpu_state, state) for state in (self._start, self.reached)):
             return
         if _others_cpu_time() - self._others > _NOISE:
             others = [thread.name for thread in threading.enumerate() if thread is not owner()]
@@ -60,7 +61,7 @@ def _watch(start: Any) -> _Replay | None:
 
 
 def checkpoints(target: Target) -> None:
-    target.provide(watch=_watch, state=torch._C.default_generator.get_state)
+    target.provide(watch=_watch, state=cpu_state)
 
     def on(holder: str, action: str, when: str = "True") -> str:
         test = f"getattr({holder}, '_fxtl_replay', None) and {when}"
