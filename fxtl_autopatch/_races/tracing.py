@@ -163,6 +163,7 @@ def engine_thread_sees_its_callers_state() -> None:
     with torch.fx.traceback.preserve_node_meta():
         descend(64)
     expect(len(seen) > 1 and all(seen.values()), "the engine's thread lost its caller's state")
+    seen.clear()  # the engine starts another thread if the last is not yet back in its pool
     descend(64)
     expect(not any(seen.values()), "the engine's thread kept an earlier caller's state")
 

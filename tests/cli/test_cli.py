@@ -86,7 +86,7 @@ def test_check_fails_when_disabled():
     done = cli("check", "--json", status=1, FXTL_DISABLE=1)
     report = json.loads(done.stdout)
     assert [race["patch"] for race in report["races"]] == BY_DEFAULT
-    assert all(race["stock"]["result"] == race["patched"]["result"] for race in report["races"])
+    assert [r for r in report["races"] if r["stock"]["result"] != r["patched"]["result"]] == []
     assert not report["clean"] and f"{len(BY_DEFAULT)}/{len(BY_DEFAULT)}" in done.stderr
 
 

@@ -128,6 +128,41 @@ def test_the_other_patches_do_harm_without(results, patch, fault):
     assert re.search(fault, python(code, status=1).stderr)
 
 
+@pytest.mark.parametrize("disable", ["", "1"])
+def test_the_engine_may_change_threads_in_mid_race(disable):
+    """It starts another whenever the last is not yet back in its pool, so keep that one busy."""
+    code = """
+        import threading, torch
+        from fxtl_autopatch._races import harness, tracing
+        busy, done = threading.Event(), threading.Event()
+
+        def descend(depth):
+            if not depth:
+                busy.set()
+                return harness.wait(done)
+            with torch.enable_grad():
+                loss = torch.ones((), requires_grad=True).clone()
+                loss.register_hook(lambda _: descend(depth - 1))
+                loss.backward()
+
+        def expect_then_occupy(condition, otherwise):
+            harness.expect(condition, otherwise)
+            tracing.expect = harness.expect
+            global worker
+            worker = harness.Worker(lambda: descend(64))
+            harness.wait(busy)
+
+        tracing.expect = expect_then_occupy
+        try:
+            tracing.engine_thread_sees_its_callers_state()
+        finally:
+            done.set()
+            worker.result()
+        print("clean")
+    """
+    assert python(code, FXTL_DISABLE=disable).stdout.strip() == "clean"
+
+
 @pytest.mark.parametrize("name", about("(alone)"))
 def test_a_right_program_sees_no_difference(results, name):
     stock, patched = (outcome(results, column, name) for column in ("stock", "patched"))
