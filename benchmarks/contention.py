@@ -3,7 +3,8 @@
 contention.py latency [lock] [frozen]    the slowest warm call while another thread recompiles
 contention.py cold THREADS               the compiles made for five shapes
 contention.py start THREADS              the seconds that takes, with the compiler loaded
-contention.py draw                       the seconds that a worker takes for a random number
+contention.py draw alone|worker          the seconds that a random number takes
+contention.py checkpoint                 the seconds of a distilgpt2 step beside an idle thread
 """
 
 import gc
@@ -73,9 +74,26 @@ def start_time(threads: int) -> float:
     return time.perf_counter() - start
 
 
-def draw_time() -> float:
+def draw_time(*, in_a_worker: bool) -> float:
+    def measure() -> float:
+        torch.manual_seed(0)
+        return min(timeit.repeat(lambda: torch.rand(1), number=2000, repeat=20)) / 2000
+
+    if not in_a_worker:
+        return measure()
     with ThreadPoolExecutor(1) as pool:
-        return min(pool.submit(timeit.repeat, lambda: torch.rand(1), number=2000).result()) / 2000
+        return pool.submit(measure).result()
+
+
+def checkpointed_step_time() -> float:
+    from transformers import AutoModelForCausalLM
+
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False).train()
+    model.gradient_checkpointing_enable()
+    tokens = torch.randint(500, (2, 32))
+    return min(timeit.repeat(lambda: model(tokens, labels=tokens).loss.backward(), number=1))
 
 
 if __name__ == "__main__":
@@ -84,7 +102,9 @@ if __name__ == "__main__":
     elif sys.argv[1] == "start":
         print(json.dumps(start_time(int(sys.argv[2]))))
     elif sys.argv[1] == "draw":
-        print(json.dumps(draw_time()))
+        print(json.dumps(draw_time(in_a_worker="worker" in sys.argv)))
+    elif sys.argv[1] == "checkpoint":
+        print(json.dumps(checkpointed_step_time()))
     else:
         around = threading.Lock() if "lock" in sys.argv else nullcontext()
         print(json.dumps(latency(around, frozen="frozen" in sys.argv)))

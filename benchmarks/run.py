@@ -1,6 +1,6 @@
 """Measures what the package costs, and compares it with the other ways to cope with threads.
 
-    python benchmarks/run.py [start-up] [overhead] [threads] [contention] [--runs N]
+    python benchmarks/run.py [PART ...] [--runs N]
 
 Run it with the Python of an environment that has the package's `test` extra, on a machine that
 has Valgrind and nothing else to do. It prints Markdown tables, and `threads` redraws the chart.
@@ -172,19 +172,9 @@ def contention(runs: int) -> None:
         median(script("contention.py", "start", 256, **variables) for _ in range(runs))
         for variables in (STOCK, PATCHED)
     )
-    stock_draw, our_draw = (
-        script("contention.py", "draw", **variables)
-        for variables in (STOCK, {"FXTL_ENABLE": "thread_seeds"})
-    )
-    more = (our_draw - stock_draw) * 1e6
     table(
         ["Measure", "Result", "Target"],
         ["a cold start of 256 threads, against stock", *at_most(our_start / stock_start, 1.1)],
-        [
-            "a draw in a worker with `thread_seeds`, against stock",
-            f"{our_draw / stock_draw:.1f} times ({more:.1f} µs more)",
-            verdict("≤ 15 µs more", more <= 15),
-        ],
         ["the slowest warm call while another thread recompiles", *_latency(runs)],
         ["the same, with `gc.freeze()` after warming up", *_latency(runs, "frozen")],
         [
@@ -195,11 +185,29 @@ def contention(runs: int) -> None:
     )
 
 
+def _least(runs: int, *arguments: str) -> tuple[float, float]:
+    """The best time on stock and the best patched, from runs that alternate."""
+    pairs = [[script(*arguments, **column) for column in (STOCK, PATCHED)] for _ in range(runs)]
+    return min(pair[0] for pair in pairs), min(pair[1] for pair in pairs)
+
+
+def draws(runs: int) -> None:
+    rows: list[Row] = []
+    for name, where in (("a process with one thread", "alone"), ("a seeded worker", "worker")):
+        stock, ours = _least(runs, "contention.py", "draw", where)
+        cost = f"{ours / stock:.2f} ({ours * 1e6:.1f} µs, {stock * 1e6:.1f} µs)"
+        rows.append([f"`torch.rand(1)` in {name}", cost, "-"])
+    stock, ours = _least(runs, "contention.py", "checkpoint")
+    step = ["a checkpointed distilgpt2 step beside an idle thread", *at_most(ours / stock, 1.02)]
+    table(["Against stock", "Time", "Target"], *rows, step)
+
+
 PARTS = {
     "start-up": start_up_cost,
     "overhead": overhead,
     "threads": threads,
     "contention": contention,
+    "draws": draws,
 }
 
 

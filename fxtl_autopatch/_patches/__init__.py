@@ -119,23 +119,32 @@ PATCHES = {
         needs=(),
     ),
     "random_state": Patch(
-        "compiling",
+        "random",
         "a compile rewinding other threads' random numbers",
         {
             _CONVERT: "frames",
+            "torch.random": "seeds",
             _UTILS: "backends",
             "torch._functorch.aot_autograd": "cuda_setter",
-            "torch._dynamo.output_graph": "graph_devices",
+            "torch._dynamo.output_graph": "graphs",
+            "torch._dynamo.symbolic_convert": "imports",
             "torch._dynamo.variables.nn_module": "lazy_modules",
             "torch._dynamo.variables.functions": "constants",
-            _INDUCTOR: "cuda_graphs",
             "torch._dynamo.variables.user_defined": "example_values",
-            "torch._dynamo.testing": "example_tensors",
-            "torch._inductor.fx_passes.pad_mm": "example_tensors",
         },
     ),
+    "random_streams": Patch(
+        "random",
+        "threads spoiling each other's seeds and dropout masks",
+        {
+            "torch.random": "seeds",
+            "torch.utils.checkpoint": "checkpoints",
+            "torch._prims.rng_prims": "compiled_checkpoints",
+        },
+        needs=("autograd_threads",),
+    ),
     "generator_lock": Patch(
-        "compiling",
+        "random",
         "checkpoints and compiles deadlocking on the generator",
         {"torch.random": "apply"},
         needs=(),
@@ -306,8 +315,9 @@ PATCHES = {
     ),
     "safe_globals": Patch(
         "loading",
-        "safe_globals() allowing too much, or ending early",
+        "one safe_globals() block ending another early",
         {_UNPICKLER: "apply"},
+        needs=(),
     ),
     "traced_imports": Patch(
         "compiling",
@@ -318,7 +328,7 @@ PATCHES = {
     "race_warnings": Patch(
         "diagnostics",
         "the races that remain going unnoticed (adds warnings)",
-        {"torch.utils.checkpoint": "checkpoints", "torch": "loads"},
+        {"torch": "loads"},
         needs=(),
     ),
     "cuda_graphs": Patch(
@@ -344,9 +354,10 @@ PATCHES = {
         opt_in=True,
     ),
     "thread_seeds": Patch(
-        "switches",
-        "threads sharing one stream of random numbers",
-        {"torch.random": "seeds", "torch": "operators"},
+        "random",
+        "unseeded threads sharing one stream of random numbers",
+        {"torch": "apply"},
+        needs=("random_streams",),
         opt_in=True,
     ),
     "model_loading": Patch(

@@ -8,7 +8,16 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import IO
 
-AREAS = ("tracing", "compiling", "collecting", "switches", "export", "loading", "gpu_state")
+AREAS = (
+    "tracing",
+    "compiling",
+    "collecting",
+    "draws",
+    "switches",
+    "export",
+    "loading",
+    "gpu_state",
+)
 TAG = "scenario: "  # marks the lines of results, for torch may print too
 
 # The races of on_device.py, each with its patch.

@@ -2,11 +2,15 @@
 
 import importlib.util
 import io
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
+from .. import RaceWarning
+from .._state import race_log
 from .harness import Gate, Skip, Work, crossed, during, expect, need, scenario
 from .work import inside
 
@@ -78,3 +82,26 @@ def layer_built_during_empty_weights() -> None:
     gate, empty = Gate(), importlib.import_module("accelerate").init_empty_weights
     layer = during(gate, inside(empty)(gate), lambda: torch.nn.Linear(2, 2))[1]
     expect(not layer.weight.is_meta, "a bystander's layer has no weights")
+
+
+def overlapping_dtype_scopes_of_a_loader() -> None:
+    """The warning knows a loader by its module's name, so this needs no library."""
+    loader = {"__name__": "transformers.stand_in", "torch": torch}
+    set_dtype = eval("lambda dtype: torch.set_default_dtype(dtype)", loader)
+
+    @contextmanager
+    def loading() -> Iterator[None]:
+        set_dtype(torch.float64)
+        yield
+        set_dtype(torch.float32)
+
+    crossed(inside(loading), inside(loading))
+
+
+@scenario("race_warnings", "unreported")
+def overlapping_loads_are_reported() -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        race_log.mode = "warn"
+        overlapping_dtype_scopes_of_a_loader()
+    expect(RaceWarning in [w.category for w in caught], "overlapping loads went unreported")

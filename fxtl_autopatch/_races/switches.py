@@ -1,8 +1,5 @@
 """Races with scoped switches: config patches, stances, dispatch modes."""
 
-import warnings
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +9,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from .. import RaceWarning, status
-from .._state import race_log
-from . import work
-from .harness import Counting, Gate, Skip, Work, Worker, crossed, during, expect, need, scenario
+from .harness import Counting, Gate, Worker, crossed, during, expect, need, scenario
 from .work import X, expect_healthy, inside, warm
 
 
@@ -147,41 +141,3 @@ def compile_during_ddp_forward() -> None:
     forward = inside(kind.__new__(kind)._inside_ddp_forward)(gate)  # it needs no process group
     seen = during(gate, forward, kind._get_active_ddp_module)[1]
     expect(seen is None, "a bystander was taken to be inside DDP")
-
-
-@scenario("thread_seeds", "seed was lost")
-def seeded_draws_beside_another_thread() -> None:
-    def drawing(seed: int) -> Callable[[Gate], Work]:
-        def draw(gate: Gate) -> Any:
-            torch.manual_seed(seed)
-            gate.stop()
-            return torch.rand(4).tolist()
-
-        return lambda gate: partial(draw, gate)
-
-    alone = tuple(drawing(seed)(Gate())() for seed in (1, 2))
-    expect(crossed(drawing(1), drawing(2)) == alone, "a thread's seed was lost")
-
-
-def checkpoint_beside_a_draw(*, reentrant: bool = False) -> None:
-    gate = Gate(armed=False)
-
-    def step() -> None:
-        x = torch.ones(256, requires_grad=True)
-        block = work.pausing(gate, torch.nn.functional.dropout)
-        y = checkpoint.checkpoint(block, x, use_reentrant=reentrant)
-        gate.armed = True
-        y.sum().backward()
-
-    during(gate, step, lambda: torch.rand(16))
-
-
-@scenario("race_warnings", "unreported")
-def wrong_dropout_mask_is_reported() -> None:
-    if "thread_seeds" in status():
-        raise Skip("thread_seeds prevents this race")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        race_log.mode = "warn"
-        checkpoint_beside_a_draw()
-    expect(RaceWarning in [w.category for w in caught], "a wrong gradient went unreported")

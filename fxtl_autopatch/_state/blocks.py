@@ -1,46 +1,33 @@
 """Process-wide values that a `with` block changes for some threads only.
 
-A block is always seen by its own thread, and by helpers that have a copy of that thread's values.
-A user's block on the main thread, or in a running event loop, usually surrounds a whole job. So it
-is also seen by threads that start later, and by the workers of standard pools.
+A block is always seen by its own thread, and by threads that are lent that thread's values. A
+user's block is also seen by the helpers that are started inside it. One on the main thread usually
+surrounds the whole program, so it reaches every thread that starts later, and all standard pools.
 """
 
-import sys
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from . import helpers
+from .jobs import MAIN
 from .slots import Slot
-from .threads import OWNER, local, this_thread
+from .threads import JOB, local
 
-_POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio.")
 _NOTHING = object()
 
-
-def starts_in(thread: threading.Thread, modules: tuple[str, ...]) -> bool:
-    """Whether the thread's target, or else its class, comes from one of these modules."""
-    start = getattr(thread, "_target", None) or type(thread)
-    return str(getattr(start, "__module__", "")).startswith(modules)
-
-
-def _surrounds_a_job() -> bool:
-    running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", lambda: None)
-    return this_thread() is threading.main_thread() or running_loop() is not None
+_of_main_thread: dict["Block", None] = {}  # the user's open blocks there, oldest first
 
 
 class Block:
-    # The threads that were running when a public block opened. None for a private block.
-    earlier: frozenset[threading.Thread] | None = None
+    for_helpers = False
     # For a block that an assignment opened, the value whose return closes it.
     ends_at: Any = _NOTHING
     is_open = True
 
     def __init__(self, switch: "Switch", value: Any) -> None:
-        self.switch, self.shared = switch, value  # `shared`, as the switch calls its own value
-
-    def reaches(self, thread: threading.Thread | None) -> bool:
-        return thread is None or thread not in (self.earlier or ()) or starts_in(thread, _POOLS)
+        self.switch = switch
+        self.shared = value  # named as in a Slot, so that a read can treat the two alike
 
     def resume(self) -> None:
         """Make it this thread's innermost block. A generator's may have opened in another."""
@@ -50,7 +37,9 @@ class Block:
 
     def close(self) -> None:
         self.is_open = False
-        self.switch.public.pop(self, None)
+        _of_main_thread.pop(self, None)
+        if self.for_helpers:
+            helpers.stop_following(self)
         self.switch.holders.discard(self)
         values = local.values
         if not any(block.is_open for block in values.get(self.switch, ())):
@@ -69,11 +58,7 @@ class Switch(Slot):
     `holders` are the open blocks, and None if blocks come and go without being listed.
     """
 
-    __slots__ = ("public",)
-
-    def __init__(self, shared: Any = None) -> None:
-        super().__init__(shared)
-        self.public: dict[Block, None] = {}
+    __slots__ = ()
 
     def own_block(self) -> Block | None:
         for block in reversed(local.values.get(self, ())):
@@ -81,21 +66,19 @@ class Switch(Slot):
                 return block  # type: ignore[no-any-return]
         return None
 
-    def visible(self) -> list[Block]:
-        """Every open block that this thread sees."""
-        values = local.values
-        public = [block for block in list(self.public) if block.reaches(values[OWNER])]
-        return [block for block in (*public, *values.get(self, ())) if block.is_open]
-
     def cell(self) -> "Block | Switch":
         """The object whose `shared` this thread reads and writes."""
         if not self.holders:
             return self
         if (own := self.own_block()) is not None:
             return own
-        for block in reversed(list(self.public)):
-            if block.reaches(local.values[OWNER]):
-                return block
+        job = local.values[JOB]
+        blocks = job.blocks.get(self, ())
+        if _of_main_thread and (job.thread is None or job.is_on_a_pool()):
+            blocks = (*list(_of_main_thread), *blocks)
+        for block in reversed(blocks):
+            if block.is_open and block.switch is self:
+                return block  # type: ignore[no-any-return]
         self.meetings += len(self.holders) > (None in self.holders)
         return self
 
@@ -112,10 +95,25 @@ class Switch(Slot):
         block = Block(self, self.get() if value is _NOTHING else value)
         block.resume()
         self.holders.add(block)
-        if by_user and _surrounds_a_job():
-            block.earlier = frozenset(threading.enumerate())
-            self.public[block] = None
+        if by_user:
+            block.for_helpers = True
+            helpers.follow_helpers(block)
+            if local.values[JOB] is MAIN:
+                _of_main_thread[block] = None
         return block
+
+
+def _add_blocks_for_helper(found: dict[object, tuple[Any, ...]]) -> None:
+    values = local.values
+    own = [blocks for key, blocks in list(values.items()) if isinstance(key, Switch)]
+    for blocks in (list(_of_main_thread), *values[JOB].blocks.values(), *own):
+        for block in blocks:
+            if block.is_open and block.for_helpers:
+                outer = [other for other in found.get(block.switch, ()) if other is not block]
+                found[block.switch] = (*outer, block)
+
+
+helpers.block_sources.append(_add_blocks_for_helper)
 
 
 class TemporarySwitch(Switch):

@@ -18,6 +18,7 @@ Change = tuple[Callable[[], object], Callable[[], object]]
 # Held for bookkeeping only, never while user code runs.
 lock = threading.RLock()
 _held: dict[Hashable, tuple[dict[object, int], Callable[[], object]]] = {}
+_INHERITED = object()
 
 
 def hold(key: Hashable, holder: object, prepare: Callable[[], Change]) -> None:
@@ -43,10 +44,16 @@ def release(key: Hashable, holder: object) -> None:
 
 def assignment(owner: object, name: str, value: object) -> Change:
     """Taking it back leaves alone a wrapper that someone else has put on top meanwhile."""
-    before = getattr(owner, name)
+
+    def stored() -> object:
+        return type(owner) if name == "__class__" else vars(owner).get(name, _INHERITED)
+
+    before = stored()
 
     def take_back() -> None:
-        if getattr(owner, name) is value:
+        if stored() is value and before is _INHERITED:
+            delattr(owner, name)
+        elif stored() is value:
             setattr(owner, name, before)
 
     return partial(setattr, owner, name, value), take_back

@@ -68,7 +68,7 @@ class _View:
         raise NotImplementedError
 
 
-class _ByProperty(_View):
+class ByProperty(_View):
     """The module's class gets properties, so other threads never see anything but the original."""
 
     def _key(self, name: str) -> Any:
@@ -139,4 +139,4 @@ def view_of(owner: Any) -> Any:
 
 
 BUILTINS = view_of(builtins)
-MATH: Any = _ByProperty(math)
+MATH: Any = ByProperty(math)

@@ -1,11 +1,14 @@
 """The dict in which each thread keeps its values."""
 
 import _thread
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from .jobs import MAIN, Job, job_of
 
 Values = dict[object, Any]
 
@@ -16,8 +19,8 @@ get_ident: Callable[[], int] = (
     _gevent.get_original("_thread", "get_ident") if _gevent else _thread.get_ident
 )
 
-# The key of the Thread that the values belong to. A helper's copy of them keeps it.
-OWNER = "owner"
+# The key of the Job that the thread is doing. A thread that is lent the values does the same job.
+JOB = "job"
 # The key, in an autograd thread's values, of the context variables that its caller had.
 CALLERS_CONTEXT = "context"
 
@@ -37,7 +40,9 @@ class _FirstUse:
         for lookup in helper_lookups:
             if (values := lookup(thread)) is not None:
                 return values
-        values = vars(own).setdefault("unshared", {OWNER: thread})
+        values = vars(own).setdefault("unshared", {})
+        if JOB not in values:
+            values[JOB] = job_of(thread)
         # A thread of C++'s may be autograd's, and work for someone else next time.
         if thread is not None:
             own.values = values
@@ -52,9 +57,13 @@ def current() -> Values:
     return local.values  # type: ignore[no-any-return]
 
 
+def current_job() -> Job:
+    return local.values[JOB]  # type: ignore[no-any-return]
+
+
 def owner() -> threading.Thread | None:
-    """The thread that this one is working for, which is usually itself."""
-    return local.values[OWNER]  # type: ignore[no-any-return]
+    """The thread whose values this one has, which is usually itself."""
+    return current_job().thread
 
 
 @contextmanager
@@ -69,3 +78,13 @@ def using(values: Values) -> Iterator[None]:
             del local.values
         else:
             local.values = own
+
+
+def _become_main() -> None:
+    current_job().become_main()
+    local.values[JOB] = MAIN
+
+
+if hasattr(os, "register_at_fork"):
+    # The child must not make its first use of `local` once its thread counts as the main one.
+    os.register_at_fork(before=current, after_in_child=_become_main)

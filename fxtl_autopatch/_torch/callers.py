@@ -9,22 +9,29 @@ _RELAYS = (
     "unittest.mock",
     "torch.utils._config_module",
     "fxtl_autopatch._patches",
+    "fxtl_autopatch._streams",
+    "fxtl_autopatch._state",
     __name__,
 )
 # Torch's test cases open blocks around a user's tests.
 _FIXTURES = ("torch.testing", "torch._dynamo.test", "torch._inductor.test")
 
 
-def _first_frame_outside(modules: tuple[str, ...]) -> FrameType | None:
+def _first_frame_outside(
+    prefixes: tuple[str, ...], exactly: tuple[str, ...] = ()
+) -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith(modules):
+    while frame is not None:
+        name = str(frame.f_globals.get("__name__"))
+        if not (name.startswith(prefixes) or name in exactly):
+            break
         frame = frame.f_back
     return frame
 
 
-def calling_module(*relays: str) -> str:
+def calling_module(*relays: str, exactly: tuple[str, ...] = ()) -> str:
     """The nearest module on this thread's stack that does more than pass a call on."""
-    frame = _first_frame_outside(_RELAYS + relays)
+    frame = _first_frame_outside(_RELAYS + relays, exactly)
     return str(frame.f_globals.get("__name__")) if frame else ""
 
 
@@ -33,6 +40,6 @@ def users_line(*libraries: str) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown place"
 
 
-def called_by_user(*relays: str) -> bool:
-    name = calling_module(*relays)
+def called_by_user(*relays: str, exactly: tuple[str, ...] = ()) -> bool:
+    name = calling_module(*relays, exactly=exactly)
     return name.partition(".")[0] not in ("torch", "functorch") or name.startswith(_FIXTURES)

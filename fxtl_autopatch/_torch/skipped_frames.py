@@ -14,7 +14,7 @@ from .._rewrite.functions import nested_code, reachable_functions
 
 _HOME = os.path.dirname(os.path.dirname(__file__))
 # Not `_races`, whose functions are there to be compiled.
-_FOLDERS = ("_patches", "_rewrite", "_runtime", "_state", "_torch")
+_FOLDERS = ("_patches", "_streams", "_rewrite", "_runtime", "_state", "_torch")
 _PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in _FOLDERS)
 
 _hidden: set[str] = set()

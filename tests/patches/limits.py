@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import sqrt
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from fxtl_autopatch._races.collecting import LOCKED, draws_at_each_collection
 from fxtl_autopatch._races.harness import (
     FOREIGN_TRACER,
     NESTED,
+    TIMEOUT,
     Counting,
     Enough,
     Gate,
@@ -33,32 +35,35 @@ from fxtl_autopatch._races.work import Net, X, inside, warm
 LIMIT = "(limit)"
 
 
+def _server(first, answer):
+    """Returns a function that asks a thread, which is nobody's helper, for `answer()`."""
+    orders, answers = SimpleQueue(), SimpleQueue()
+
+    def serve():
+        answers.put(first())
+        while orders.get(timeout=TIMEOUT):
+            answers.put(answer())
+
+    Worker(serve)
+    answers.get(timeout=TIMEOUT)
+    return lambda: (orders.put(True), answers.get(timeout=TIMEOUT))[1]
+
+
+@scenario(LIMIT, "kept its own seed")
+def seeded_server_expects_the_main_threads_seed():
+    ask = _server(lambda: torch.manual_seed(0), lambda: torch.rand(2))
+    torch.manual_seed(5)
+    wanted = torch.rand(2, generator=torch.Generator().manual_seed(5))
+    expect(same(ask(), wanted), "the server kept its own seed")
+
+
 @scenario(LIMIT, "another dropout mask")
-def draws_during_checkpoint() -> None:
-    gate = Gate(armed=False)
-
-    def step() -> bool:
-        x = torch.ones(256, requires_grad=True)
-        y = checkpoint(work.pausing(gate, torch.nn.functional.dropout), x, use_reentrant=False)
-        gate.armed = True
-        y.sum().backward()
-        return bool(torch.equal(x.grad, y))
-
-    expect(during(gate, step, lambda: torch.rand(16))[0], "backward used another dropout mask")
-
-
-@scenario(LIMIT, "moved the stream")
-def backend_draws_while_another_thread_runs() -> None:
-    gate = Gate()
-
-    def drawing(graph: Any, inputs: object) -> Any:
-        torch.rand(1)
-        gate.stop()
-        return graph.forward
-
-    before = torch.get_rng_state()
-    during(gate, lambda: torch.compile(lambda t: t + 1, backend=drawing)(X), int)
-    expect(torch.equal(before, torch.get_rng_state()), "the backend's draw moved the stream")
+def checkpoint_gets_its_mask_from_a_server():
+    ask = _server(int, lambda: torch.nn.functional.dropout(torch.ones(64)))
+    x = torch.ones(64, requires_grad=True)
+    y = checkpoint(lambda t: t * ask(), x, use_reentrant=False)
+    y.sum().backward()
+    expect(torch.equal(x.grad, y), "backward used another dropout mask")
 
 
 @scenario(LIMIT, "oneDNN off")

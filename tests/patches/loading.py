@@ -137,11 +137,11 @@ def layer_built_during_pefts_empty_weights():
     expect(swappable() == before, "a function was left swapped")
 
 
-@scenario("safe_globals", "a bystander")
+@scenario("safe_globals")
 def load_beside_anothers_safe_globals():
     gate, allowing = Gate(), allowing_settings()
     loaded = during(gate, inside(lambda: allowing)(gate), loads_settings)[1]
-    expect(not loaded, "a bystander was allowed another thread's class")
+    expect(loaded, "a loader thread was refused a class that an open block allows")
 
 
 @scenario("onnx_export", "AssertionError")

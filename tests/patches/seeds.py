@@ -5,9 +5,8 @@ import torch.nn.functional as F
 from torch._inductor import inductor_prims
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
-from fxtl_autopatch._races.harness import Gate, Worker, during, expect, scenario
+from fxtl_autopatch._races.harness import Worker, expect, scenario
 
 DRAWS = [
     lambda: torch.rand(3),
@@ -62,25 +61,6 @@ def unseeded_threads_differ_and_repeat():
     first = run(1)
     expect(len(set(first)) == 3, "two threads have one stream")
     expect(run(50) == first, "the streams are not reproducible")
-
-
-@scenario("thread_seeds", "another dropout mask")
-def checkpoints_replay_their_masks():
-    def block(x):
-        gate.stop()
-        return F.dropout(x, 0.5) * x
-
-    def train():
-        x = torch.ones(256, requires_grad=True)
-        y = function(x)
-        gate.armed = True
-        y.sum().backward()
-        return torch.equal(x.grad, 2 * y)
-
-    for reentrant in (True, False):
-        gate = Gate(armed=False)
-        function = lambda x, r=reentrant: checkpoint(block, x, use_reentrant=r)  # noqa: E731
-        expect(during(gate, train, DRAWS[0])[0], "backward used another dropout mask")
 
 
 @scenario("thread_seeds")

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextvars
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import torch
@@ -29,7 +31,6 @@ from fxtl_autopatch._races.harness import (
     scenario,
     start,
 )
-from fxtl_autopatch._races.loading import allowing_settings, loads_settings
 from fxtl_autopatch._races.switches import (
     runs_eagerly,
 )
@@ -122,7 +123,6 @@ BLOCKS = {
         _early_stop_is_off,
     ),
     "parametrize_cache": (parametrize.cached, lambda: bool(parametrize._cache_enabled)),
-    "safe_globals": (allowing_settings, loads_settings),
 }
 
 
@@ -131,24 +131,41 @@ def _unless_per_context(patch):
         raise Skip("this torch keeps a patch to its thread by design")
 
 
-def who_sees_a_block(patch, *, in_event_loop):
+def who_sees_a_block(patch, *, on_main_thread):
     _unless_per_context(patch)
     (block, sees), pool, gate = BLOCKS[patch], ThreadPoolExecutor(1), Gate()
     pool.submit(int).result(TIMEOUT)
+    warm = ThreadPool(1)
     earlier = start(lambda: (gate.stop(), sees())[1], gate)
 
     def job():
         with block():
             gate.opened.set()
-            return pool.submit(sees).result(TIMEOUT), Worker(sees).result(), earlier.result()
+            helpers = [
+                pool.submit(sees).result(TIMEOUT),
+                warm.apply_async(sees).get(TIMEOUT),
+                asyncio.run(asyncio.to_thread(sees)),
+                Worker(lambda: Worker(sees).result()).result(),
+            ]
+            return helpers, earlier.result()
 
-    async def serve():
-        return job()
-
-    pooled, new, old = Worker(lambda: asyncio.run(serve())).result() if in_event_loop else job()
-    expect(pooled and new, "a thread that works for the block did not see it")
+    helpers, old = job() if on_main_thread else Worker(job).result()
+    expect(all(helpers), "a thread that works for the block did not see it")
     expect(not old, "a thread that was already running saw the block")
     expect(not pool.submit(sees).result(TIMEOUT), "the block outlasted its end")
+
+
+def submitter_outranks_the_workers_starter(patch):
+    _unless_per_context(patch)
+    (block, sees), pool, gate = BLOCKS[patch], ThreadPoolExecutor(1), Gate()
+
+    def start_the_worker():
+        with block():
+            pool.submit(int).result(TIMEOUT)
+            gate.stop()
+
+    seen = during(gate, start_the_worker, lambda: pool.submit(sees).result(TIMEOUT))[1]
+    expect(not seen, "another thread's task saw the block")
 
 
 def block_ends_in_another_thread(patch):
@@ -166,10 +183,13 @@ def block_ends_in_another_thread(patch):
 
 
 for _patch in BLOCKS:
-    for _where, _loop in (("main_thread", False), ("event_loop", True)):
+    for _where, _main in (("main_thread", True), ("worker", False)):
         scenario(_patch, "already running saw", name=f"{_patch}_block_in_{_where}")(
-            partial(who_sees_a_block, _patch, in_event_loop=_loop)
+            partial(who_sees_a_block, _patch, on_main_thread=_main)
         )
+    scenario(_patch, "task saw", name=f"{_patch}_block_that_started_a_pool")(
+        partial(submitter_outranks_the_workers_starter, _patch)
+    )
     scenario(_patch, name=f"{_patch}_block_ends_elsewhere")(
         partial(block_ends_in_another_thread, _patch)
     )
@@ -243,6 +263,34 @@ def tasks_assignment_ends_with_the_task():
     default = _limit()
     expect(asyncio.run(task()) == 64, "a task's assignment was not handed on")
     expect(in_a_thread() == default, "an assignment outlasted its task")
+
+
+@scenario("config_inheritance", "missed a worker")
+def options_changed_in_other_ways_reach_workers():
+    config.reorderable_logging_functions.add(print)
+    expect(
+        Worker(lambda: print in config.reorderable_logging_functions).result(),
+        "a change in place missed a worker",
+    )
+    torch.use_deterministic_algorithms(True)
+    read = lambda: getattr(torch._inductor.config, "deterministic", None)  # noqa: E731
+    expect(Worker(read).result() == read(), "a torch function's assignment missed a worker")
+
+
+@scenario("config_inheritance", "missed a worker")
+def notebook_cell_reaches_workers():
+    if sys.version_info < (3, 11):
+        raise Skip("tasks cannot share a context before Python 3.11")
+
+    async def cell():
+        config.cache_size_limit = 64
+
+    async def kernel():
+        await asyncio.get_running_loop().create_task(cell(), context=notebook)
+
+    notebook = contextvars.copy_context()
+    asyncio.run(kernel())
+    expect(Worker(_limit).result() == 64, "a cell's assignment missed a worker")
 
 
 @scenario("operator_options", "stayed set")

@@ -15,7 +15,6 @@ PROGRAM = """
 import faulthandler, queue, threading, torch
 from torch.utils.checkpoint import checkpoint
 from fxtl_autopatch._races.collecting import at_each_collection
-from fxtl_autopatch._patches.compiling.generator_scopes import Scope
 
 asked, done = queue.SimpleQueue(), queue.SimpleQueue()
 
@@ -50,14 +49,9 @@ def test_a_checkpointed_step_finishes(reentrant, enabled):
     assert done.stdout == "finished\n"
 
 
-@pytest.mark.parametrize("disabled", ["1", "generator_lock"])
+@pytest.mark.parametrize("disabled", ["1", "generator_lock,random_state,random_streams"])
 def test_it_deadlocks_without_the_patch(disabled):
     stacks = python(PROGRAM.format(work="step(False)"), FXTL_DISABLE=disabled, status=1).stderr
     assert "Timeout (0:00:10)" in stacks
     assert "in get_rng_state" in stacks
     assert "in other_thread" in stacks
-
-
-def test_the_end_of_a_compile_adds_no_deadlock_of_its_own():
-    program = PROGRAM.format(work="Scope().cpu(torch.set_rng_state)(state)")
-    assert python(program, FXTL_DISABLE="generator_lock").stdout == "finished\n"

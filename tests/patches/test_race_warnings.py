@@ -6,65 +6,28 @@ import re
 import pytest
 from helpers import ROOT, last_json, needs_transformers, python
 
-TWICE = """
+OVERLAP = """
 import json, fxtl_autopatch
-from fxtl_autopatch._races.switches import checkpoint_beside_a_draw
-checkpoint_beside_a_draw(reentrant=True)
-checkpoint_beside_a_draw(reentrant=False)
+from fxtl_autopatch._races.loading import overlapping_dtype_scopes_of_a_loader
+overlapping_dtype_scopes_of_a_loader()
 print(json.dumps(fxtl_autopatch.report()))
 """
 
 
 @pytest.mark.parametrize(("setting", "warnings"), [("", 1), ("off", 0)])
 def test_one_warning_for_a_kind_even_with_warnings_as_errors(setting, warnings):
-    done = python(TWICE, "-W", "error::RuntimeWarning", FXTL_RACES=setting)
+    done = python(OVERLAP, "-W", "error::RuntimeWarning", FXTL_RACES=setting)
     said = [line for line in done.stderr.splitlines() if "RaceWarning:" in line]
     assert len(said) == warnings
     for line in said:
-        assert re.search(r"switches.py:\d+ \(threads: Thread-\d+, MainThread.*gradient", line)
-        assert line.endswith("Set FXTL_ENABLE=thread_seeds.")
+        assert re.search(r":\d+ \(threads: Thread-\d+, Thread-\d+.*dtype", line)
     (race,) = last_json(done)["races"]
-    assert (race["kind"], race["count"]) == ("checkpointing while another thread draws", 2)
+    assert race["kind"] == "overlapping model loads"
 
 
 def test_races_can_raise():
-    error = python(TWICE, FXTL_RACES=" Raise ", status=1).stderr.splitlines()[-1]
-    assert error.startswith("fxtl_autopatch.RaceWarning: fxtl_autopatch: checkpointing while")
-
-
-def test_the_cure_silences_it():
-    assert last_json(python(TWICE, FXTL_ENABLE="thread_seeds", FXTL_RACES="raise"))["races"] == []
-
-
-def test_no_false_alarm():
-    code = """
-        import functools, threading, torch
-        from torch.nn.functional import dropout
-        from torch.utils import checkpoint as ck
-
-        def elsewhere(work):
-            thread = threading.Thread(target=work)
-            thread.start(), thread.join(60)
-
-        def draws_last(x):  # after the last tensor that is saved, where a recompute stops
-            elsewhere(int)
-            return dropout(x).sin() + torch.rand(64)
-
-        def never_draws(x, first=[1]):
-            if first:
-                elsewhere(lambda: torch.rand(first.pop()))
-            return x.sin()
-
-        def nested(x):
-            return dropout(ck.checkpoint(draws_last, dropout(x), use_reentrant=False))
-
-        for block in (draws_last, never_draws, nested):
-            for reentrant in (True, False):
-                x = torch.ones(64, requires_grad=True)
-                ck.checkpoint(block, x, use_reentrant=reentrant).sum().backward()
-        print("quiet")
-    """
-    assert python(code, FXTL_RACES="raise").stdout == "quiet\n"
+    error = python(OVERLAP, FXTL_RACES=" Raise ", status=1).stderr.splitlines()[-1]
+    assert error.startswith("fxtl_autopatch.RaceWarning: fxtl_autopatch: overlapping model")
 
 
 @needs_transformers

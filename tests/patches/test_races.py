@@ -17,7 +17,8 @@ from fxtl_autopatch import _races
 from fxtl_autopatch._patches import PATCHES
 from fxtl_autopatch._races.harness import SCENARIOS
 
-FILES = "tracing compiling switches export autograd seeds loading gpu alone interruptions limits"
+FILES = "tracing compiling switches export autograd seeds streams loading gpu alone interruptions"
+FILES += " limits"
 EXTRA = [f"patches.{name}" for name in FILES.split()]
 for module in [*(f"{_races.__name__}.{area}" for area in _races.AREAS), *EXTRA]:
     importlib.import_module(module)
@@ -32,9 +33,10 @@ HAS_LIMIT = {
     "evaluation_beside_training_under_autocast": TORCH < (2, 11),
     "direct_get_state_during_a_collection": sys.version_info < (3, 12),
 }
-# Stock PyTorch passes these: the package brings the limit in, and the two patches mend faults that
-# the others would bring in.
-OUR_OWN_LIMIT = "backend_draws_while_another_thread_runs"
+# Stock PyTorch passes these. They make the very calls of commoner programs, which random_streams
+# cures.
+GIVE_WAY = ["seeded_server_expects_the_main_threads_seed", "checkpoint_gets_its_mask_from_a_server"]
+# These two patches mend faults that the others would bring in.
 MEND_OUR_OWN = {
     "autograd_threads": "lost its caller's state",
     "traced_imports": "(?i)import.result|IMPORT_NAME",
@@ -175,7 +177,12 @@ def test_limit_is_there_and_is_stocks_too(results, name):
     expected = HAS_LIMIT.get(name, True)
     assert has_its_fault(outcome(results, "patched", name)) == expected
     on_stock = has_its_fault(outcome(results, "stock", name))
-    assert on_stock == (name != OUR_OWN_LIMIT) or not expected
+    assert on_stock == (name not in GIVE_WAY) or not expected
+
+
+def test_the_programs_that_give_way_are_right_without_random_streams(stand_in_built):
+    rows = run_scenarios(GIVE_WAY, FXTL_DISABLE="random_streams")
+    assert [row["detail"] for row in rows.values() if row["result"] != "ok"] == []
 
 
 def test_each_limit_is_documented():

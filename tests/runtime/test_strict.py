@@ -25,6 +25,7 @@ STATE = {
     "code_generation": "override_node_repr",
     "duplicate_compiles": "compile_lock",
     "random_state": "set_rng_state",
+    "random_streams": "default_generator",
     "generator_lock": "get_state",
     "global_settings": "guards",
     "graph_modules": "_use_lazy_graph_module_flag",
@@ -56,13 +57,12 @@ STATE = {
     "sparse_loading": "_sparse_tensors_to_validate",
     "safe_globals": "_marked_safe_globals_set",
     "traced_imports": "istype",
-    "race_warnings": "weak_holders",
+    "race_warnings": "set_default_dtype",
     "cuda_graphs": "mark_step_counter",
     "autotuning": "launchers",
-    "thread_seeds": "default_generator",
 }
-# The first changes importlib and no name of torch's. The second's modules are not torch's.
-assert STATE.keys() == PATCHES.keys() - {"first_imports", "model_loading"}
+# The first two change no name of torch's. The third's modules are not torch's.
+assert STATE.keys() == PATCHES.keys() - {"first_imports", "thread_seeds", "model_loading"}
 
 # Tries each step on an outline of the changed source, as strict mode does. The outlines come from
 # a folder, so the torch that is running stays as it is.

@@ -29,7 +29,6 @@ SETTINGS = ("alone", "ticking", "pool", "instrumented", "device")
 # Every intended difference from stock that a program with one busy thread can see, and what keeps
 # it out of the comparison. docs/patches.md gives the reasons.
 INTENDED = {
-    "a custom backend's draws stay, if another thread ran": "that step is run only alone",
     "the main thread's config assignments reach other threads": "they are made in the pool too",
     "a device thread reads its caller's config on 2.12 and later": "no limit is set for a device",
     "the nested-trace error has a note": "notes are not compared",
@@ -56,7 +55,7 @@ def program(number, setting):
     import torch
 
     rng = random.Random(number)
-    left_out = [] if setting in ("alone", "device") else [steps.backend_draws]
+    left_out = []
     blocks = list(steps.BLOCKS)
     if setting == "device" and hasattr(torch.utils._config_module, "ContextVar"):
         left_out.append(steps.assign)

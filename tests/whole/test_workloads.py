@@ -39,7 +39,7 @@ def test_drafter_on_device_threads(stand_in_built):
     ]
     code = "import runpy, sys, stand_in; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     example = ROOT / "examples/drafter_training.py"
-    done = run(sys.executable, "-c", code, example, *options, FXTL_ENABLE="thread_seeds")
+    done = run(sys.executable, "-c", code, example, *options)
     assert done.stdout.endswith("\nclean\n")
 
 
@@ -47,6 +47,12 @@ def test_differential(stand_in_built):
     settings = ["alone", "ticking", "pool", "instrumented", *["device"] * (TORCH >= (2, 6))]
     command = [ROOT / "tests/whole/differential.py", "--programs=4", "--settings", *settings]
     assert run(sys.executable, *command).stdout.endswith(" 0 that differ\n")
+
+
+@pytest.mark.parametrize("kind", ["turns", "overlap"])
+def test_random_numbers_in_generated_programs(kind):
+    done = run(sys.executable, ROOT / "tests/whole/random_programs.py", kind, "--programs=40")
+    assert done.stdout.endswith(" 0 that differ\n")
 
 
 def test_soak(stand_in_built):

@@ -1,50 +1,45 @@
 """`with torch.serialization.safe_globals(...)`.
 
-Shared, a block lets every thread unpickle its classes, and its end takes them from another block
-that is still open. Now a thread may load what the open blocks that it sees allow, and what
-add_safe_globals() allowed for the whole process.
+The end of one block takes its classes from another block that is still open. Now each block keeps
+its own classes. They are a permission, and a long-lived loader thread is nobody's helper, so every
+thread may load what any open block allows, as on stock.
 """
 
 from typing import Any
 
 from ..._rewrite.edits import prologue, substitute, surround
 from ..._rewrite.target import Target
-from ..._state.blocks import Entry, Switch, leaving
-from ..._torch.callers import called_by_user
+from ..._state.slots import Tally
 
-_allowed = Switch(frozenset())
+_open_blocks: list[tuple[object, frozenset[object]]] = []  # each manager, and its classes
+_overlaps = Tally()
 
 
 def _open(manager: object, classes: Any) -> None:
-    allowed = frozenset(classes)
-    Entry(
-        manager, [_allowed], by_user=called_by_user("torch._weights_only_unpickler"), value=allowed
-    )
+    _open_blocks.append((manager, frozenset(classes)))
+
+
+def _close(manager: object) -> None:
+    for block in [block for block in list(_open_blocks) if block[0] is manager][-1:]:
+        _open_blocks.remove(block)
+        _overlaps.meetings += not block[1].isdisjoint(_in_blocks())
 
 
 def _in_blocks() -> set[object]:
-    # Each block holds only its own, so that nothing outlasts the block that asked for it.
-    blocks = _allowed.visible()
-    _allowed.meetings += len(blocks) < len(_allowed.holders)
-    return set().union(*(block.shared for block in blocks))
-
-
-def _clear_blocks() -> None:
-    for block in _allowed.visible():
-        block.shared = frozenset()
+    return set().union(*(classes for _, classes in list(_open_blocks)))
 
 
 def apply(target: Target) -> None:
     target.only_with("_safe_globals", since=(2, 6))
-    target.provide(open=_open, leaving=leaving, in_blocks=_in_blocks, clear_blocks=_clear_blocks)
+    target.provide(open=_open, close=_close, in_blocks=_in_blocks, clear_blocks=_open_blocks.clear)
     adding = surround(
         "_add_safe_globals(self.safe_globals)", by="_fxtl_open(self, self.safe_globals)"
     )
     target.edit("_safe_globals.__enter__", adding)
-    removing = surround("_remove_safe_globals()", by="with _fxtl_leaving(self): BODY")
+    removing = surround("_remove_safe_globals()", by="_fxtl_close(self)\nBODY")
     target.edit("_safe_globals.__exit__", removing)
     both = substitute("_marked_safe_globals_set", by="HERE | _fxtl_in_blocks()")
     target.edit("_get_safe_globals", both)
     target.edit("_get_user_allowed_globals", both)
-    target.count(_allowed)
+    target.count(_overlaps)
     target.edit("_clear_safe_globals", prologue("_fxtl_clear_blocks()"))

@@ -1,16 +1,15 @@
 """Newer versions of torch keep even a plain `config.option = value` to the thread that made it.
 
 A recompile limit that is raised at start-up is then ignored by every worker. Now a thread that has
-no value of its own reads the user's assignment: that of the thread that started it, or else the
+no value of its own reads the user's assignment: that of the job that it works for, or else the
 main thread's. Patches, and torch's own assignments, are not handed on.
 """
 
-import functools
 import importlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -18,62 +17,95 @@ from typing import Any
 from ..._errors import NotNeeded
 from ..._rewrite.edits import prologue, substitute, surround, within
 from ..._rewrite.target import Target
-from ..._state import holds
+from ..._state import helpers
+from ..._state.jobs import MAIN, Job
 from ..._state.slots import MutableSlot, Slot, Tally
-from ..._state.threads import CALLERS_CONTEXT, current, owner, this_thread
+from ..._state.threads import CALLERS_CONTEXT, current, current_job, this_thread
 from ..._torch.callers import called_by_user
 from ..._torch.config_options import entries, is_per_context
+from .user_blocks import declare_wrappers
 
 _config: Any = importlib.import_module("torch.utils._config_module")
 
 
-class _Assignments:
-    """One thread's. An asyncio task's last only as long as the task, as they do for torch."""
+# Functions in these modules set an option for good, on behalf of whoever calls them.
+_SETTERS = ("torch", "torch.nn.parallel.distributed")
+_kept_by_context: ContextVar[dict[int, "_Marker"]] = ContextVar("assignments in tasks")
 
-    def __init__(self, parent: "_Assignments | None" = None) -> None:
-        self.parent = parent
-        self._made: dict[int, list[tuple[Any, Any]]] = {}  # id(entry) -> [(value, task)]
 
-    def record(self, entry: Any) -> None:
+class _Marker:
+    """Only a context of `contextvars` refers to one, so it is freed with the context."""
+
+
+class _Assignment:
+    """One in an asyncio task ends with the task, as it does for torch, unless the task's context
+    outlives it. That is so for the cells of a notebook, which are tasks that share one context."""
+
+    def __init__(self, entry: Any, value: Any) -> None:
+        self.value = value
         asyncio = sys.modules.get("asyncio")
         task = asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
-        others = [(v, t) for v, t in self._lasting(entry) if task and t is not task]
-        self._made[id(entry)] = [*others, (entry.user_override.get(), task)]
+        self.task = None if task is None else weakref.ref(task)
+        if task is not None:
+            _kept_by_context.set(_kept_by_context.get({}) | {id(entry): (marker := _Marker())})
+            self._marker = weakref.ref(marker)
 
-    def _lasting(self, entry: Any) -> list[tuple[Any, Any]]:
-        return [
-            (v, task) for v, task in self._made.get(id(entry), ()) if not (task and task.done())
-        ]
-
-    def value(self, entry: Any) -> Any:
-        made = self._lasting(entry)
-        return made[-1][0] if made else _config._UNSET_SENTINEL
+    def lasts(self) -> bool:
+        if self.task is None:
+            return True
+        task = self.task()
+        return self._marker() is not None and not (task and task.done())
 
 
-_threads: "weakref.WeakKeyDictionary[threading.Thread, _Assignments]" = weakref.WeakKeyDictionary()
+def _record(config: Any, key: str) -> None:
+    entry, job = config._config[key], current_job()
+    made = _Assignment(entry, entry.user_override.get())
+    earlier = job.options.get(id(entry), ()) if made.task else ()
+    job.options[id(entry)] = (*(other for other in earlier if other.lasts()), made)
+    _link(config, key)
+
+
+def _assigned(job: Job, entry: Any) -> Any:
+    for made in reversed(job.options.get(id(entry), ())):
+        if made.lasts():
+            return made.value
+    return _config._UNSET_SENTINEL
+
+
 _linked: dict[str, set[str]] = {}  # by config module, the keys that the user has set or patched
 _patches: ContextVar[tuple[tuple[Any, Any], ...]] = ContextVar("open patches", default=())
 _in_patch_method = Slot(False)
 _before = MutableSlot(dict, for_helper=None)  # what torch will put back, by id(entry)
+_copies_of_main: dict[int, Any] = {}  # by id(entry)
 _handed_on = Tally()
 
 
+def _is_untouched_copy(entry: Any, value: Any) -> bool:
+    """Torch stores a copy of a mutable default at the first read, for the reader to change."""
+    return type(value) in (list, set, dict) and bool(value == entry.default)
+
+
 def _read(entry: Any) -> Any:
-    unset, own = _config._UNSET_SENTINEL, entry.user_override.get()
-    thread, main = owner(), threading.main_thread()
-    mine = _threads.get(thread) if thread else None
-    # Torch stores a copy of a mutable default at the first read.
-    a_copy = type(own) in (list, set, dict) and own == entry.default
-    if own is not unset and not (a_copy and (mine is None or mine.value(entry) is unset)):
+    unset, own, job = _config._UNSET_SENTINEL, entry.user_override.get(), current_job()
+    if own is not unset and not (_is_untouched_copy(entry, own) and _assigned(job, entry) is unset):
         return own
     value = current().get(CALLERS_CONTEXT, {}).get(entry.user_override, unset)
-    source = mine and mine.parent
-    while value is unset and source:
-        value, source = source.value(entry), source.parent
-    if value is unset and thread is not main and main in _threads:
-        value = _threads[main].value(entry)
+    for boss in job.line():
+        if value is unset and boss.options is not job.options:
+            value = _assigned(boss, entry)
+    if value is unset and job is not MAIN:
+        value = _copies_of_main.get(id(entry), unset)
+        value = unset if _is_untouched_copy(entry, value) else value
     _handed_on.meetings += value is not unset
     return own if value is unset else value
+
+
+def _copying(config: Any, key: str, copy: Any) -> Any:
+    """The main thread may go on to change its copy of a mutable default in place."""
+    if current_job() is MAIN and type(copy) in (list, set, dict):
+        _copies_of_main[id(config._config[key])] = copy
+        _link(config, key)
+    return copy
 
 
 def _link(config: Any, key: str) -> None:
@@ -86,7 +118,7 @@ def _assigning(config: Any, key: str) -> Iterator[None]:
     entry, thread = vars(config).get("_config", {}).get(key), this_thread()
     if entry is None or entry.alias:
         yield
-    elif _in_patch_method.get() or not called_by_user():
+    elif _in_patch_method.get() or not called_by_user(exactly=_SETTERS):
         with _temporarily(entry, thread):
             yield
     else:
@@ -94,10 +126,9 @@ def _assigning(config: Any, key: str) -> Iterator[None]:
         _before.get().pop(id(entry), None)
         patched = (pair for c, patch in _patches.get() for pair in entries(c, patch.changes))
         if thread is not None and (config, key) not in patched:
-            _threads.setdefault(thread, _Assignments()).record(entry)
-            _link(config, key)
-            if thread is not threading.main_thread():
-                holds.hold(__name__, __name__, _wrap_start)
+            _record(config, key)
+            if current_job() is not MAIN:
+                helpers.follow_helpers(__name__)
 
 
 @contextmanager
@@ -141,19 +172,6 @@ def _forget_caches(config: Any) -> None:
                 config._mark_get_dict_dirty(key)
 
 
-def _wrap_start() -> holds.Change:
-    stock: Callable[[threading.Thread], None] = threading.Thread.start
-
-    @functools.wraps(stock)
-    def start(self: threading.Thread) -> None:
-        starter = this_thread()
-        if starter is not None and starter is not threading.main_thread() and starter in _threads:
-            _threads.setdefault(self, _Assignments(_threads[starter]))
-        stock(self)
-
-    return holds.assignment(threading.Thread, "start", start)
-
-
 def apply(target: Target) -> None:
     if not is_per_context():
         raise NotNeeded("assignments are process-wide on this torch")
@@ -170,7 +188,8 @@ def apply(target: Target) -> None:
         return within(f"_fxtl_patching({config}, self, entering={entering})", of=of)
 
     assigning, forget = within("_fxtl_assigning(self, name)"), prologue("_fxtl_forget(self)")
-    target.edit("ConfigModule.__getattr__", reading("config"))
+    copying = substitute("copy.deepcopy(config.default)", by="_fxtl_copying(self, name, HERE)")
+    target.edit("ConfigModule.__getattr__", reading("config"), copying, copying=_copying)
     target.edit("ConfigModule._is_default", reading("config_val"))
     target.edit("ConfigModule._get_dict", reading("entry"))
     if target.has_feature("_hash_dirty_var", since=(2, 13)):  # before, threads share one cache
@@ -185,6 +204,5 @@ def apply(target: Target) -> None:
         target.edit("_ImplicationConfigModule.__setattr__", direct)
         for method, on in methods.items():
             target.edit(f"_ImplicationConfigPatch.{method}", patching("self.config", on))
-    when = "has a call-through wrapper once a thread other than the main one assigns an option"
-    target.declare("threading.Thread.start", when)
+    declare_wrappers(target, "once a thread other than the main one assigns an option")
     target.count(_handed_on)

@@ -17,6 +17,8 @@ from ..._rewrite.target import Target
 from ..._state import holds
 from ..._state.blocks import Entry, Switch, leaving
 from ..._state.threads import get_ident
+from ..._torch.callers import called_by_user
+from .user_blocks import declare_wrappers
 
 Method = Callable[..., Any]
 
@@ -59,7 +61,7 @@ def _entering(stock: Method) -> Method:
     def enter(manager: Any) -> Any:
         if manager in _calls:
             _calls[manager].withdraw()
-        with Entry(manager, [_switch], by_user=True):
+        with Entry(manager, [_switch], by_user=called_by_user("torch.utils._contextlib")):
             return stock(manager)
 
     return enter
@@ -101,6 +103,7 @@ def apply(target: Target) -> None:
 
 def blocks(target: Target) -> None:
     target.only_with("set_stance", since=(2, 6))
+    declare_wrappers(target)
     target.replace("set_stance.__init__", _constructing)
     target.replace("set_stance.__enter__", _entering)
     target.replace("set_stance.__exit__", _leaving)

@@ -2,14 +2,16 @@
 
 from ..._rewrite.edits import surround, within, wrap_body
 from ..._rewrite.target import Target
-from ..._state.blocks import Entry, Switch, TemporarySwitch, leaving
+from ..._state.blocks import Block, Entry, Switch, TemporarySwitch, leaving
+from ..._state.helpers import STARTS, SUBMITS
+from ..._torch.callers import called_by_user, calling_module
 
 # Dynamo, where it traces the generator, is to see only torch's code.
 _IN_BLOCKS = """
 _fxtl_blocks = []
 try:
     if not torch.compiler.is_dynamo_compiling():
-        _fxtl_blocks = [switch.open(by_user=True) for switch in _fxtl_{generator}]
+        _fxtl_blocks = _fxtl_open_all(_fxtl_{generator})
     BODY
 finally:
     for _fxtl_block in _fxtl_blocks:
@@ -24,11 +26,30 @@ finally:
 """
 
 
+def _by_user() -> bool:
+    """Looks past the context manager's own module, and torch's wrappers of a decorated function."""
+    return called_by_user(calling_module(), "torch.utils._contextlib")
+
+
+def enter(manager: object, switch: Switch) -> Entry:
+    return Entry(manager, [switch], by_user=_by_user())
+
+
+def _open_all(switches: list[Switch]) -> list[Block]:
+    by_user = _by_user()
+    return [switch.open(by_user=by_user) for switch in switches]
+
+
+def declare_wrappers(target: Target, when: str = "while a block of the user's is open") -> None:
+    for name in (*STARTS.names(), *SUBMITS.names()):
+        target.declare(name, f"has a call-through wrapper {when}")
+
+
 def make_blocks(target: Target, manager: str, switch: Switch) -> None:
     """For a class."""
-    target.provide(Entry=Entry, leaving=leaving, **{manager: switch})
-    entry = f"_fxtl_Entry(self, [_fxtl_{manager}], by_user=True)"
-    target.edit(f"{manager}.__enter__", within(entry))
+    target.provide(enter=enter, leaving=leaving, **{manager: switch})
+    declare_wrappers(target)
+    target.edit(f"{manager}.__enter__", within(f"_fxtl_enter(self, _fxtl_{manager})"))
     target.edit(f"{manager}.__exit__", within("_fxtl_leaving(self)"))
 
 
@@ -37,6 +58,7 @@ def isolate_with_generator(target: Target, names: list[str], generator: str) -> 
     switches = {name: TemporarySwitch() for name in names}
     target.isolate(switches)
     target.get("torch")
-    target.provide(**{generator: list(switches.values())})
+    declare_wrappers(target)
+    target.provide(open_all=_open_all, **{generator: list(switches.values())})
     in_blocks = wrap_body(_IN_BLOCKS.format(generator=generator))
     target.edit(generator, surround("yield", by=_RESUME), in_blocks)

@@ -12,9 +12,10 @@ from typing import Any
 from ..._errors import Unfamiliar
 from ..._rewrite.edits import substitute, wrap_body
 from ..._rewrite.target import Target
+from ..._state.helpers import SUBMITS
 from ..._state.slots import Slot
 from ..._state.threads import helper_lookups
-from .helper_threads import SUBMIT, Trace, values_of_new_thread
+from .helper_threads import Trace, values_of_new_thread
 from .module_methods import MethodPatch, is_routed, routers_for
 from .wrapped_functions import FunctionPatch, Wrappers
 
@@ -67,7 +68,8 @@ def apply(target: Target) -> None:
         functools.partial(helper_lookups.append, values_of_new_thread),
         functools.partial(helper_lookups.remove, values_of_new_thread),
     )
-    target.declare(SUBMIT, "has a call-through wrapper while a user's symbolic_trace runs")
+    for name in SUBMITS.names():
+        target.declare(name, "has a call-through wrapper while a user's symbolic_trace runs")
     target.declare("math.__class__", "has a property for each function while FX wraps them")
 
 

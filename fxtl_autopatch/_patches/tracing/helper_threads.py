@@ -1,13 +1,13 @@
 """Lets a thread that a traced `forward` hands work to take part in the trace, as on stock.
 
-A helper is a task that the tracing thread gives to an executor, or a thread or a module call that
+A helper is a task that the tracing thread gives to a pool, or a thread or a module call that
 is given one of the trace's Proxies. Only a user's trace has any: make_fx shows no Proxy to anyone.
 """
 
-import functools
 import gc
+import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from threading import Thread
@@ -15,13 +15,10 @@ from typing import Any
 
 import torch
 
-from ..._state import holds
-from ..._state.slots import Slot, copy_for_helper, discard
-from ..._state.threads import Values, current, local, using
+from ..._state import helpers
+from ..._state.slots import Slot, copy_for_helper
+from ..._state.threads import Values, current, local
 
-SUBMIT = "concurrent.futures.ThreadPoolExecutor.submit"
-
-_current = Slot(None)
 _traces: dict[int, "Trace"] = {}  # by the id of the tracer
 
 
@@ -29,24 +26,23 @@ class Trace:
     def __init__(self, tracer: object) -> None:
         self._tracer, self._values = id(tracer), current()
         self._helpers: dict[int, tuple[Values, Values]] = {}  # their values, and how they began
-        self._outer = _current.get()
+        self._outer = helpers.lender.get()
         proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
         self.by_user = not isinstance(tracer, getattr(proxy_tensor, "PythonKeyTracer", ()))
 
     def begin(self) -> None:
         if self.by_user:
-            _current.set(self)
+            helpers.lender.set(self)
             _traces[self._tracer] = self
             with suppress(RuntimeError):  # no executor can be imported once Python is shutting down
-                from concurrent.futures import ThreadPoolExecutor
-
-                holds.hold(SUBMIT, self, lambda: _wrap_submit(ThreadPoolExecutor))
+                importlib.import_module("concurrent.futures.thread")
+            helpers.SUBMITS.hold(self)
 
     def end(self) -> None:
         if self.by_user:
-            _current.set(self._outer)
+            helpers.lender.set(self._outer)
             _traces.pop(self._tracer, None)
-            holds.release(SUBMIT, self)
+            helpers.SUBMITS.release(self)
             # A thread that is still at work goes on as one that never took part.
             for values, given in list(self._helpers.values()):
                 for key, value in given.items():
@@ -60,32 +56,15 @@ class Trace:
 
     @contextmanager
     def joined(self) -> Iterator[None]:
+        if self not in list(_traces.values()):  # the trace is over
+            yield
+            return
         values = self.values_for_helper()
         try:
-            with using(values):
+            with helpers.lent(values):
                 yield
         finally:
             del self._helpers[id(values)]
-            discard(values)
-
-
-def _wrap_submit(executor: Any) -> holds.Change:
-    stock = executor.submit
-
-    @functools.wraps(stock)
-    def submit(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (trace := _current.get()) is not None:
-            function = functools.partial(_as_helper, trace, function)
-        return stock(self, function, *args, **kwargs)
-
-    return holds.assignment(executor, "submit", submit)
-
-
-def _as_helper(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if trace not in list(_traces.values()):
-        return function(*args, **kwargs)
-    with trace.joined():
-        return function(*args, **kwargs)
 
 
 def values_of_new_thread(thread: Thread | None) -> Values | None:

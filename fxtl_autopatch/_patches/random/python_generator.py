@@ -1,33 +1,22 @@
 """Python's generator, on the versions that restore it from C++.
 
 C++ saves it before Dynamo's frame callback, rewinds it afterwards, and then files the code that the
-callback returned. The rewind cannot be left out. So the callback itself undoes what this thread
-drew, and if the generator has moved even so, the first look at that code brings it forward again.
+callback returned. The rewind cannot be left out. Beside other threads the compile draws from a
+copy, so if the generator has moved, they moved it, and the first look at that code brings it
+forward again.
 """
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from ..._rewrite.edits import surround, wrap_body
+from ..._rewrite.edits import wrap_body
 from ..._rewrite.target import Target
-from .generator_scopes import Scope
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    state = random.getstate()
-    with Scope() as scope:
-        try:
-            yield
-        finally:
-            scope.python(random.setstate)(state)
+from ..._streams.routing import others_exist
 
 
 class _Callback:
     def __enter__(self) -> "_Callback":
-        self._saved, self._result = random.getstate(), None
+        self._saved, self._result = random.getstate() if others_exist() else None, None
         return self
 
     def returns(self, result: Any) -> Any:
@@ -36,7 +25,8 @@ class _Callback:
 
     def __exit__(self, *error: object) -> None:
         result: Any = self._result
-        if getattr(result, "guarded_code", None) and (state := random.getstate()) != self._saved:
+        compiled = self._saved is not None and getattr(result, "guarded_code", None)
+        if compiled and (state := random.getstate()) != self._saved:
             result.guarded_code = _GuardedCode(result.guarded_code, state)
 
 
@@ -54,11 +44,9 @@ class _GuardedCode:
 def apply(target: Target) -> None:
     target.edit(
         "CatchErrorsWrapper.__call__",
-        surround("with compile_lock: ...", by="with compile_lock, _fxtl_compiling(): BODY"),
         wrap_body(
             "with _fxtl_Callback() as _fxtl_callback: BODY",
             returning="_fxtl_callback.returns(HERE)",
         ),
-        compiling=_compiling,
         Callback=_Callback,
     )

@@ -18,6 +18,5 @@ from ..._rewrite.target import Target
 def apply(target: Target) -> None:
     if sys.version_info >= (3, 12):
         raise NotNeeded("this Python collects garbage only between instructions")
-    # The expression is kept whole, so that thread_seeds can put another generator's method there.
     edit = substitute("default_generator.get_state", by="HERE.__self__.clone_state().get_state")
     target.edit("get_rng_state", edit)
