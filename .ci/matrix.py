@@ -20,6 +20,7 @@ from pathlib import Path
 import version_table
 from environments import BUILDS, ROOT, older_libraries, prepare
 
+WITH_CUDA = ("2.11", "2.16")  # on these, a GPU test that cannot run is a failure
 _preparing = threading.Lock()  # installers share their caches
 
 
@@ -32,6 +33,8 @@ def test(version: str, arguments: list[str], folder: Path, *, live: bool) -> boo
     if not arguments:
         commands.append([python, ROOT / ".ci" / "audit_globals.py"])
     env = {**os.environ, **older, "MATRIX_RESULTS": str(folder / f"{version}.json")}
+    if version in WITH_CUDA:
+        env["GPU_TESTS_MUST_RUN"] = "1"
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     pipe = {} if live else {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     runs = [subprocess.run(c, cwd=ROOT, env=env, text=True, check=False, **pipe) for c in commands]  # type: ignore[call-overload]

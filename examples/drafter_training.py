@@ -9,8 +9,8 @@ arriving, so recompiles happen while the other threads are working.
     python drafter_training.py --tiny --device cuda    # Inductor, with the drafters over the GPUs
 
 The job runs in one thread and then in four. Exit status 0 means that the second run gave the same
-losses and gradients bit for bit, ran no call eagerly, and compiled no more graphs. With --dropout
-that takes a random generator for each thread, which stock PyTorch does not have.
+losses and gradients bit for bit, ran no call eagerly, and compiled no more graphs. On a GPU the
+drafters compute in bfloat16.
 """
 
 import argparse
@@ -83,9 +83,7 @@ class DraftLayer(nn.Module):
             for t in (self.q(h), self.k(both), self.v(both))
         )
         attended = self.attention(q, k, v, block_mask=block_mask)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
-        if self.dropout:  # drawn on the CPU, since drafters may have to share a GPU's generator
-            x = x * F.dropout(torch.ones(x.shape), self.dropout).to(x.device)
+        x = x + F.dropout(self.out(attended.transpose(1, 2).flatten(2)), self.dropout)
         return x + self.mlp(x)
 
 
@@ -107,7 +105,7 @@ class Drafter(nn.Module):
         context, block_mask = self.project(hidden), draft_mask(length, tokens.device)
         for layer in self.layers:
             x = checkpoint(layer, x, context, block_mask, use_reentrant=self.reentrant)
-        logits, tokens, masked = self.head(x).cpu(), tokens.cpu(), masked.cpu()
+        logits, tokens, masked = self.head(x).float().cpu(), tokens.cpu(), masked.cpu()
         return F.cross_entropy(logits[:, masked].flatten(0, 1), tokens[:, masked].flatten())
 
 
@@ -193,9 +191,6 @@ def devices(args):
 
 def train(args, *, threaded, around_step=contextlib.nullcontext):
     run, places = Run(), devices(args)
-    # Guards include the device, and a reentrant checkpoint runs each shape with and without grad.
-    graphs = len(set(places)) * len(args.lengths) * (1 + args.reentrant)
-    torch._dynamo.config.cache_size_limit = max(8, graphs)
     torch.compiler.reset()
     torch.manual_seed(0)
     target = TinyTarget() if args.tiny else PretrainedTarget(args.model)
@@ -216,7 +211,8 @@ def train(args, *, threaded, around_step=contextlib.nullcontext):
             if args.dropout:
                 torch.manual_seed(step * DRAFTERS + rank)
             optimizers[rank].zero_grad()
-            loss = drafters[rank](tokens, hidden)
+            with torch.autocast("cuda", torch.bfloat16, enabled=tokens.is_cuda):
+                loss = drafters[rank](tokens, hidden)
             loss.backward()
             gradient = torch.cat([p.grad.cpu().flatten() for p in drafters[rank].parameters()])
             optimizers[rank].step()
@@ -271,7 +267,7 @@ def parse(argv=None):
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--reentrant", action="store_true", help="reentrant checkpointing")
     parser.add_argument("--steps", type=int, default=12, help="steps per drafter")
-    parser.add_argument("--lengths", type=int, nargs="+", default=[16, 24, 32, 40, 48])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[16, 24, 32, 40])
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--width", type=int, default=64, help="of the drafters")
     return parser.parse_args(argv)

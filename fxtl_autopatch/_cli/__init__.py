@@ -43,6 +43,9 @@ def _parser() -> argparse.ArgumentParser:
     reports[1].add_argument(
         "--device", choices=("cpu", "cuda"), default="cpu", help="cuda adds the races on a GPU"
     )
+    reports[1].add_argument(
+        "--only", nargs="+", default=[], metavar="NAME", help="these patches' races, or these races"
+    )
     text = "print every change that the patches have made"
     changes = commands.add_parser("diff", help=text, description=text)
     changes.add_argument("patches", nargs="*", metavar="PATCH", help="only these")
@@ -62,5 +65,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.command == "diff":
         return diff.main(options.patches)
     if options.command == "check":
-        return check.main(as_json=as_json, device=options.device)
+        return check.main(as_json=as_json, device=options.device, only=options.only)
     return status.main(as_json=as_json)

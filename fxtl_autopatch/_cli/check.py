@@ -2,12 +2,11 @@
 
 import importlib.util
 import json
-import os
 import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
@@ -16,6 +15,7 @@ from typing import Any
 
 from .. import _races, status
 from .._races import ON_DEVICE, Row
+from .._runtime.settings import patch_names
 from .environment import find_pth, package_version, why_not_loaded
 from .text import show
 
@@ -55,15 +55,13 @@ def _on_the_cpu(patches: list[str]) -> Iterator[Race]:
             yield patch, stock.get(), patched.get()
 
 
-def _on_the_device(device: str) -> Iterator[Race]:
+def _on_the_device(names: list[str], device: str) -> Iterator[Race]:
     with ThreadPoolExecutor(_races.AT_ONCE) as pool:
         started = []
-        for name, patch in ON_DEVICE.items():
-            # A race for an opt-in patch is run with that patch on.
-            enabled = {"FXTL_ENABLE": f"{os.environ.get('FXTL_ENABLE', '')} {patch}"}
+        for name in names:
             race = partial(_races.run_on_device, name, device)
-            stock, patched = (pool.submit(race, environment=e) for e in (_STOCK, enabled))
-            started.append((patch, stock, patched))
+            stock, patched = (pool.submit(race, environment=e) for e in (_STOCK, {}))
+            started.append((ON_DEVICE[name], stock, patched))
         for patch, stock, patched in started:
             yield patch, stock.result(), patched.result()
 
@@ -86,7 +84,20 @@ def _print_row(patch: str, stock: Row, patched: Row) -> None:
         print(f"{patch:23}{results}{detail}".rstrip(), flush=True)
 
 
-def main(*, as_json: bool, device: str) -> int:
+def _choose(only: Sequence[str], *, on_gpus: bool) -> tuple[list[str], list[str]]:
+    """The patches whose race on the CPU is to run, and the races on the GPUs."""
+    patches, races = list(status()), list(ON_DEVICE) * on_gpus
+    if not only:
+        return patches, races
+    names = patch_names(" ".join(only))
+    if unknown := [name for name in names if name not in (*patches, *races)]:
+        known = ", ".join([*patches, *races])
+        raise ValueError(f"--only names no such race: {', '.join(unknown)}. There are: {known}.")
+    races = [race for race in races if race in names or ON_DEVICE[race] in names]
+    return [patch for patch in patches if patch in names], races
+
+
+def main(*, as_json: bool, device: str, only: Sequence[str] = ()) -> int:
     if importlib.util.find_spec("torch") is None:
         print("fxtl-autopatch check: torch is not installed: pip install torch", file=sys.stderr)
         return 1
@@ -95,8 +106,12 @@ def main(*, as_json: bool, device: str) -> int:
         reason = f"torch {package_version('torch')} sees no GPU"
         print(f"fxtl-autopatch check: {reason}; leave out --device cuda", file=sys.stderr)
         return 1
-    patches = list(status())
-    total = len(patches) + len(ON_DEVICE) * bool(gpus)
+    try:
+        patches, races = _choose(only, on_gpus=bool(gpus))
+    except ValueError as error:
+        print(f"fxtl-autopatch check: {error}", file=sys.stderr)
+        return 2
+    total = len(patches) + len(races)
     print(f"Running {total} races, twice each; importing torch...", file=sys.stderr)
     if gpus and not as_json:
         versions = [
@@ -105,7 +120,7 @@ def main(*, as_json: bool, device: str) -> int:
         show("", ", ".join([*versions, f"Python {platform.python_version()}", *gpus]), 0)
     rows: list[dict[str, Any]] = []
     for patch, stock, patched in chain(
-        _on_the_cpu(patches), _on_the_device(device) if gpus else ()
+        _on_the_cpu(patches) if patches else (), _on_the_device(races, device)
     ):
         columns = {
             column: {"result": row["result"], "detail": row["detail"]}

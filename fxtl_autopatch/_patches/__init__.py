@@ -40,6 +40,7 @@ _ASYNC = "torch._inductor.async_compile"
 _INDUCTOR = "torch._inductor.compile_fx"
 _DECORATORS = "torch._dynamo.decorators"
 _BUILDER = "torch._dynamo.variables.builder"
+_OUTPUT = "torch._dynamo.output_graph"
 _TREES = "torch._inductor.cudagraph_trees"
 _UNPICKLER = "torch._weights_only_unpickler"
 _ONNX_FLAGS = "torch.onnx._internal.exporter._flags"
@@ -125,8 +126,10 @@ PATCHES = {
             _CONVERT: "frames",
             "torch.random": "seeds",
             _UTILS: "backends",
-            "torch._functorch.aot_autograd": "cuda_setter",
-            "torch._dynamo.output_graph": "graphs",
+            "torch._functorch.aot_autograd": "aot_autograd",
+            _INDUCTOR: "warm_ups",
+            _TREES: "captures",
+            _OUTPUT: "graphs",
             "torch._dynamo.symbolic_convert": "imports",
             "torch._dynamo.variables.nn_module": "lazy_modules",
             "torch._dynamo.variables.functions": "constants",
@@ -138,6 +141,7 @@ PATCHES = {
         "threads spoiling each other's seeds and dropout masks",
         {
             "torch.random": "seeds",
+            "torch.cuda.random": "gpus",
             "torch.utils.checkpoint": "checkpoints",
             "torch._prims.rng_prims": "compiled_checkpoints",
         },
@@ -146,7 +150,7 @@ PATCHES = {
     "generator_lock": Patch(
         "random",
         "checkpoints and compiles deadlocking on the generator",
-        {"torch.random": "apply"},
+        {"torch.random": "cpu", "torch.cuda.random": "gpus"},
         needs=(),
     ),
     "global_settings": Patch(
@@ -341,7 +345,6 @@ PATCHES = {
             _EVAL_FRAME: "compiled_calls",
             "torch.cuda.graphs": "capture_stream",
         },
-        opt_in=True,
     ),
     "autotuning": Patch(
         "gpu",
@@ -351,7 +354,33 @@ PATCHES = {
             "triton.runtime.autotuner": "triton",
         },
         needs=(),
-        opt_in=True,
+    ),
+    "recompile_limits": Patch(
+        "gpu",
+        "several GPUs using up one recompile limit",
+        {_CONVERT: "limits", _BUILDER: "values", _OUTPUT: "graphs"},
+        needs=("duplicate_compiles",),
+    ),
+    "current_gpu": Patch(
+        "gpu",
+        'device="cuda" meaning the GPU of the first to compile',
+        {
+            _OUTPUT: "guards",
+            "torch._inductor.codecache": "graph_cache",
+            "torch._subclasses.fake_tensor": "fake_tensor_cache",
+        },
+        needs=(),
+    ),
+    "late_compiles": Patch(
+        "compiling",
+        "compiles failing once the main thread has returned",
+        {
+            "torch._dynamo.config": "imports",
+            "torch._inductor": "imports",
+            _ASYNC: "pools",
+            "torch._inductor.select_algorithm": "pools",
+        },
+        needs=(),
     ),
     "thread_seeds": Patch(
         "random",

@@ -29,9 +29,12 @@ ON_DEVICE = {
     "first_backwards_under_stances_and_streams": "stance",
     "reduce_overhead_in_workers": "cuda_graphs",
     "first_launch_in_two_threads": "autotuning",
+    "five_shapes_on_each_gpu": "recompile_limits",
+    "bare_cuda_on_each_gpu": "current_gpu",
+    "seeded_trainers_on_gpus": "random_streams",
 }
-# Their 14 runs go in three rounds, so `check` ends within ten minutes even if all of them hang.
-TIME_LIMIT, AT_ONCE = 170, 5
+# With seven cores their 20 runs go in three rounds, which end within ten minutes even if all hang.
+TIME_LIMIT, AT_ONCE = 170, min(7, os.cpu_count() or 1)
 
 Row = dict[str, str]
 _COMMAND = [sys.executable, "-m", __name__]

@@ -27,7 +27,8 @@ def _say(name: str, result: str, detail: str, trace: str = "") -> None:
     patch = SCENARIOS[name].patch
     state = status().get(patch, {}).get("state", "")
     row = {"scenario": name, "patch": patch, "state": state, "result": result, "detail": detail}
-    print(f"\n{TAG}{json.dumps(row | {'traceback': trace})}", flush=True)
+    row |= {"traceback": trace, "fault": SCENARIOS[name].fault}
+    print(f"\n{TAG}{json.dumps(row)}", flush=True)
 
 
 def _run_here(name: str) -> None:

@@ -35,11 +35,20 @@ from .harness import (
 from .work import X, boxed
 
 
-@scenario("first_imports", "partially initialized|deadlock detected")
-def two_threads_import_the_compiler() -> None:
-    command = [sys.executable, "-m", f"{__package__}.cold"]
+def in_a_new_interpreter(*arguments: str) -> None:
+    command = [sys.executable, "-m", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=2 * TIMEOUT, check=False)
     expect(done.returncode == 0, done.stderr.strip().rpartition("\n")[2])
+
+
+@scenario("first_imports", "partially initialized|deadlock detected")
+def two_threads_import_the_compiler() -> None:
+    in_a_new_interpreter(f"{__package__}.cold")
+
+
+@scenario("late_compiles", "after (interpreter )?shutdown")
+def compile_after_the_main_thread_has_returned() -> None:
+    in_a_new_interpreter(f"{__package__}.late")
 
 
 @scenario("metrics_context", "another thread's compile")

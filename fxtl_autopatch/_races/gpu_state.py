@@ -3,10 +3,12 @@
 import importlib.util
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
-from .harness import Gate, Skip, Work, Worker, crossed, expect, scenario
+from .harness import Counting, Gate, Skip, Work, Worker, crossed, expect, need, scenario
+from .work import X
 
 
 def tree_manager() -> Any:
@@ -46,3 +48,28 @@ def overlapping_triton_launches() -> None:
 
     tuner.fn = SimpleNamespace(run=kernel)
     crossed(launching, launching)
+
+
+@scenario("recompile_limits", "ran eagerly")
+def devices_share_a_recompile_limit() -> None:
+    """Dynamo guards on a device that is an argument, whether or not that device exists."""
+    need(torch._dynamo.config, "recompile_limit")
+    counting = Counting()
+    function = torch.compile(lambda x, gpu: x + gpu.index, backend=counting, dynamic=False)
+    for index in range(3):
+        for size in range(2, 7):
+            function(torch.ones(size), torch.device("cuda", index))
+    expect(len(counting.runs) == 15, f"{15 - len(counting.runs)} of 15 calls ran eagerly")
+
+
+@scenario("current_gpu", "another GPU's graph")
+def graph_that_names_a_bare_cuda() -> None:
+    need(torch._dynamo.source, "CallFunctionNoArgsSource")
+    counting, gpu = Counting(), [0]
+    placed = torch.compiler.allow_in_graph(lambda x, device: x + 1)
+    function = torch.compile(lambda x: placed(x, "cuda"), backend=counting)
+    two_gpus: dict[str, Any] = {"is_initialized": lambda: True, "device_count": lambda: 2}
+    with mock.patch.multiple(torch.cuda, current_device=lambda: gpu[0], **two_gpus):
+        for gpu[0] in (0, 1, 0):
+            function(X)
+    expect(len(counting.graphs) == 2, "a call ran another GPU's graph")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch._dynamo import convert_frame
 
-from .._torch.compile_locks import Queue
+from .._state.locks import Lock
 
 TIMEOUT = 90  # seconds; only a hang gets this far
 
@@ -110,11 +110,6 @@ def _tell_of_waiting() -> None:
         worker.still.set()
 
 
-def _watched_wait(queue: Queue, lock: Any, stock: Any = Queue._wait) -> Any:
-    _tell_of_waiting()
-    return stock(queue, lock)
-
-
 class _WatchedLock:
     """Dynamo's lock, made to tell when a Worker has to wait for it."""
 
@@ -134,7 +129,7 @@ class _WatchedLock:
 
 
 convert_frame.compile_lock = _WatchedLock(convert_frame.compile_lock)
-Queue._wait = _watched_wait  # type: ignore[method-assign, assignment]
+Lock.note_wait = lambda self: _tell_of_waiting()  # type: ignore[method-assign]
 
 
 def start(work: Work, gate: Gate | None = None) -> Worker:

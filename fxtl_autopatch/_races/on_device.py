@@ -1,19 +1,22 @@
 """The races that `check --device` adds. They run freely on an accelerator, one thread a device.
 
 They are written for any device that has autograd threads. Without CUDA they use AOTAutograd in
-Inductor's place, and leave out streams.
+Inductor's place, and leave out streams. They judge by generator offsets, launches and compile
+counts as well as by values, so they can be tested on a pretend GPU whose kernels compute nothing.
 """
 
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from .harness import TIMEOUT, Skip, Worker, expect, need, scenario
+from .harness import TIMEOUT, Counting, Skip, Worker, expect, need, scenario
 
 THREADS = 3
 device_type = "cuda"  # the runner sets it
@@ -60,8 +63,38 @@ def together(work: Callable[[int], Any], count: int = THREADS) -> list[Any]:
     return [worker.result() for worker in [Worker(partial(run, n)) for n in range(count)]]
 
 
-def close(got: Any, wanted: Any) -> bool:
-    return bool(torch.allclose(got.cpu(), wanted.cpu(), rtol=1e-3, atol=1e-3))
+@cache
+def kernels_compute() -> bool:
+    numbers = torch.arange(1009.0, 1019.0)
+    return bool(torch.equal((numbers.to(devices()[0]) * 7).cpu(), numbers * 7))
+
+
+def close(got: Any, wanted: Any, tolerance: float = 1e-3) -> bool:
+    return not kernels_compute() or torch.allclose(got.cpu(), wanted.cpu(), tolerance, tolerance)
+
+
+def place_in_stream(device: Any) -> tuple[int, ...]:
+    """The seed and the offset of the GPU's generator. Equal places mean equal dropout masks."""
+    if device_type != "cuda":
+        return ()
+    return tuple(torch.cuda.get_rng_state(device).view(torch.int64).tolist())
+
+
+def only_on_cuda() -> None:
+    if device_type != "cuda":
+        raise Skip("this needs CUDA")
+
+
+def calls_of(owner: Any, method: str) -> list[Any]:
+    """From now on, the object of each call of that method."""
+    stock, calls = getattr(owner, method), []
+
+    def counted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        calls.append(self)
+        return stock(self, *args, **kwargs)
+
+    setattr(owner, method, counted)
+    return calls
 
 
 @scenario("autograd_threads")
@@ -82,7 +115,6 @@ def flex_attention_under_checkpointing() -> None:
 
     if device_type != "cuda":
         flex._validate_device = lambda *tensors: None
-    torch._dynamo.config.cache_size_limit = 64
     attention = torch.compile(flex.flex_attention, backend=backend, dynamic=False)
 
     def block(x: Any) -> Any:
@@ -101,36 +133,50 @@ def flex_attention_under_checkpointing() -> None:
     threaded = together(train)  # first, while the cache is cold
     made, alone = len(graphs), [train(number) for number in range(THREADS)]
     pairs = [pair for a, b in zip(threaded, alone, strict=True) for pair in zip(a, b, strict=True)]
-    expect(all(torch.equal(*pair) for pair in pairs), "gradients differ from a sequential run's")
+    expect(all(close(a, b, 0) for a, b in pairs), "gradients differ from a sequential run's")
     expect(len(runs) == len(calls), f"{len(calls) - len(runs)} calls ran eagerly")
     expect(made == len(graphs) == 2 * len(set(devices())), f"{len(graphs)} graphs were compiled")
 
 
 def checkpointed_dropout(**options: Any) -> None:
-    stop = threading.Event()
+    """Another thread draws all the while, on the first GPU if there are two."""
+    stop, (first, device) = threading.Event(), devices(2)
+    warnings.filterwarnings("error", "The CUDA Graph is empty")  # its replays would do nothing
 
-    def tick() -> None:
-        while not stop.wait(0.001):
-            pass
+    def draw_beside() -> list[tuple[int, ...]]:
+        places = []
+        while not stop.wait(0.01):
+            # A draw on any GPU may spoil a capture, and only compiles are in question here.
+            if first != device and device_type == "cuda" and not options:
+                torch.rand(4, device=first)
+                places.append(place_in_stream(first))
+        return places
 
-    def train(device: Any, *, set_device: bool) -> None:
-        def block(x: Any, weight: Any) -> Any:
-            return torch.nn.functional.dropout(x @ weight, 0.5)
+    def block(x: Any, weight: Any) -> Any:
+        return torch.nn.functional.dropout(x @ weight, 0.5)
 
-        function, weight = compiled(block, **options), torch.eye(64).to(device)
-        with getattr(torch, device_type).device(device) if set_device else nullcontext():
-            for _ in range(3):
-                x = torch.ones(64, 64, device=device, requires_grad=True)
-                # The gradient is made of the output of the recompute.
-                y = checkpoint(lambda t: function(t, weight).clone() * t, x, use_reentrant=True)
-                y.sum().backward()
-                expect(close(x.grad, 2 * y.detach()), "backward used another dropout mask")
+    def train() -> None:
+        function, weight, places = compiled(block, **options), torch.eye(64).to(device), []
 
-    Worker(tick)
-    for set_device in (True, False):
+        def layer(x: Any) -> Any:
+            y = function(x, weight).clone() * x  # the gradient is made of the recompute's output
+            places.append(place_in_stream(device))
+            return y
+
+        for _ in range(3):
+            x = torch.ones(64, 64, device=device, requires_grad=True)
+            y = checkpoint(layer, x, use_reentrant=True)
+            y.sum().backward()
+            right = places[-2] == places[-1] and close(x.grad, 2 * y.detach())
+            expect(right, "backward used another dropout mask")
+
+    other = Worker(draw_beside)
+    for context in (getattr(torch, device_type).device(device), nullcontext()):
         torch.compiler.reset()
-        train(devices(2)[1], set_device=set_device)
+        with context:
+            train()
     stop.set()
+    expect(all(a < b for a, b in pairwise(other.result())), "a compile rewound another GPU")
 
 
 _WITHOUT_TREES = {"triton.cudagraphs": True, "triton.cudagraph_trees": False}
@@ -210,7 +256,9 @@ def reduce_overhead_in_workers() -> None:
         finally:
             turns[1 - number].release(100)
 
+    replays = calls_of(torch.cuda.CUDAGraph, "replay")
     together(train, 2)
+    expect(replays or device_type != "cuda", "no CUDA graph was launched")
 
 
 @scenario("autotuning")
@@ -225,5 +273,48 @@ def first_launch_in_two_threads() -> None:
     def block(x: Any) -> Any:
         return (x.sin() + x.T).softmax(-1)
 
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    tuned = calls_of(CachingAutotuner, "autotune_to_one_config")
     function, x = torch.compile(block, backend=backend), data(0, devices()[0], 512, 512).detach()
     expect(all(close(y, block(x)) for y in together(lambda _: function(x), 2)), "a wrong result")
+    expect(len(set(map(id, tuned))) == len(tuned), "two threads tuned one kernel")
+
+
+@scenario("recompile_limits")
+def five_shapes_on_each_gpu() -> None:
+    only_on_cuda()
+    counting = Counting()
+    function = torch.compile(lambda x: x.sin(), backend=counting, dynamic=False)
+    together(lambda n: [function(torch.ones(size, device=devices()[n])) for size in range(2, 7)])
+    expect(len(counting.runs) == 5 * THREADS, f"only {len(counting.runs)} calls ran their graph")
+
+
+@scenario("current_gpu")
+def bare_cuda_on_each_gpu() -> None:
+    only_on_cuda()
+    function = torch.compile(lambda x: x.cuda() + torch.arange(4, device="cuda"))
+
+    def call(number: int) -> Any:
+        torch.cuda.set_device(devices()[number])
+        return function(torch.ones(4)).device
+
+    expect(together(call) == devices(), "a result came out on another thread's GPU")
+
+
+@scenario("random_streams")
+def seeded_trainers_on_gpus() -> None:
+    only_on_cuda()
+
+    def train(number: int, meet: Callable[[], object] = int) -> list[tuple[int, ...]]:
+        x, places = torch.ones(64, device=devices()[number]), []
+        for step in range(3):
+            torch.manual_seed(10 * number + step)
+            meet()
+            torch.nn.functional.dropout(x)
+            meet()
+            places.append(place_in_stream(x.device))
+        return places
+
+    alone, barrier = list(map(train, range(THREADS))), threading.Barrier(THREADS, timeout=TIMEOUT)
+    expect(together(lambda n: train(n, barrier.wait)) == alone, "a trainer's seed was lost")

@@ -167,3 +167,12 @@ def within(manager: str, *, of: str = "") -> Edit:
 
 def prologue(statement: str, *, of: str = "") -> Edit:
     return wrap_body(f"{statement}\nBODY", of=of)
+
+
+def under(lock: str) -> str:
+    """A template that runs BODY under a Lock."""
+    return f"with (_fxtl_held := {lock}).mutex(), _fxtl_held.held():\n    BODY"
+
+
+def locked(lock: str, *, of: str = "") -> Edit:
+    return wrap_body(under(lock), of=of)

@@ -189,6 +189,13 @@ class Target:
         self.change(lambda: setattr(owner, name, wrap(old)), lambda: setattr(owner, name, old))
         self.declare(f"{self.module.__name__}.{path}", "is replaced")
 
+    def add(self, path: str, value: object, what: str) -> None:
+        """Give a class an attribute that it does not define itself."""
+        parent, _, name = path.rpartition(".")
+        owner = self.get(parent)
+        self.change(partial(setattr, owner, name, value), partial(delattr, owner, name))
+        self.declare(f"{self.module.__name__}.{path}", what)
+
     def wrap_context(self, name: str, generator: Callable[..., Iterator[object]]) -> None:
         """Make a @contextmanager function run `generator(the stock function, its arguments)`.
 

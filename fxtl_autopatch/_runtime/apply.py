@@ -58,6 +58,11 @@ def _torch_version() -> Version:
     return int(major), int(minor)
 
 
+def _version(module: str) -> Version:
+    """Another library's code is judged by its shape alone, and must not bring in torch."""
+    return _torch_version() if module.partition(".")[0] == "torch" else (sys.maxsize, 0)
+
+
 def _active(module: str) -> list[str]:
     return [name for name in TARGETS.get(module, ()) if name in WANTED and name not in _off]
 
@@ -87,7 +92,7 @@ def _attempt(name: str, source: Source, run: Callable[[str, Step, Source, Versio
     module, entry = source.module.__name__, PATCHES[name]
     try:
         code = importlib.import_module(f"fxtl_autopatch._patches.{entry.folder}.{name}")
-        run(name, getattr(code, entry.modules[module]), source, _torch_version())
+        run(name, getattr(code, entry.modules[module]), source, _version(module))
     except NotNeeded as reason:
         settings.debug(f"{name}: not needed in {module}: {reason}")
         return str(reason)

@@ -1,6 +1,5 @@
 """Runs the patches for a torch module the moment that module has been executed."""
 
-import os
 import sys
 from _thread import get_ident
 from collections.abc import Sequence
@@ -20,9 +19,6 @@ def find_spec(
     search = (get_ident(), name)
     # Other hooks, wrapt's for one, answer by asking every finder again.
     if name not in TARGETS or search in _searching:
-        return None
-    # Only opt-in patches touch other libraries.
-    if not name.startswith("torch") and "FXTL_ENABLE" not in os.environ:
         return None
     _searching.add(search)
     try:

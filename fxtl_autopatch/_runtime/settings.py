@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from collections.abc import Collection
 
 from .. import _PADDING, _YES
 from .._errors import warn
@@ -30,18 +29,16 @@ def patch_names(text: str) -> list[str]:
     return re.findall(r"[^\s,;'\"]+", text.lower().replace("-", "_"))
 
 
-def _patches(variable: str, known: Collection[str], everything: tuple[str, ...]) -> frozenset[str]:
-    words = patch_names(_text(variable))
-    if _text(variable) in _NO:
-        return frozenset()
-    if set(words) & set(everything):
-        return frozenset(known)
+def _patches(variable: str) -> frozenset[str]:
+    words = [] if _text(variable) in _NO else patch_names(_text(variable))
+    if "all" in words and variable == "FXTL_ENABLE":
+        words = [*OPT_IN, *(word for word in words if word != "all")]
     if unknown := [word for word in words if word not in PATCHES]:
         warn(
             f"{variable} names no such patch: {', '.join(unknown)}. "
-            f"The {'opt-in ' if known is OPT_IN else ''}patches are: {', '.join(known)}."
+            f"The patches are: {', '.join(PATCHES)}."
         )
-    return frozenset(words).intersection(known)
+    return frozenset(words).intersection(PATCHES)
 
 
 def _races() -> str:
@@ -64,8 +61,8 @@ def _check_names() -> None:
 
 _check_names()
 # A plain FXTL_DISABLE=1 counts at start-up only. By now the finder is there, or nobody reads this.
-DISABLED = frozenset() if _text("FXTL_DISABLE") in _YES else _patches("FXTL_DISABLE", PATCHES, ())
-ENABLED = _patches("FXTL_ENABLE", OPT_IN, ("all",)) - DISABLED
+DISABLED = frozenset() if _text("FXTL_DISABLE") in _YES else _patches("FXTL_DISABLE")
+ENABLED = _patches("FXTL_ENABLE") - DISABLED
 STRICT = _switch("FXTL_STRICT")
 DEBUG = _switch("FXTL_DEBUG")
 REPORT = _switch("FXTL_REPORT")

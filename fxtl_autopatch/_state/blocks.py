@@ -35,6 +35,10 @@ class Block:
         others = [b for b in values.get(self.switch, ()) if b.is_open and b is not self]
         values[self.switch] = (*others, self)
 
+    def hand_to_helpers(self) -> None:
+        self.for_helpers = True
+        helpers.follow_helpers(self)
+
     def close(self) -> None:
         self.is_open = False
         _of_main_thread.pop(self, None)
@@ -96,8 +100,7 @@ class Switch(Slot):
         block.resume()
         self.holders.add(block)
         if by_user:
-            block.for_helpers = True
-            helpers.follow_helpers(block)
+            block.hand_to_helpers()
             if local.values[JOB] is MAIN:
                 _of_main_thread[block] = None
         return block

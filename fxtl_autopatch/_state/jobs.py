@@ -23,6 +23,7 @@ class Job:
     is_task = False
     returned = False  # whether it is a task that is over
     stream: Any = None  # its own random stream, if it has one
+    gpus: Any = None  # the GPUs' side of its streams, once it has seeded
     taken = 0  # its number, once someone has gone on with its stream
     leaves: Any = None  # the stream that whoever takes this task's result goes on with
 

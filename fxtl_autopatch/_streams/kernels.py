@@ -20,14 +20,24 @@ _key_of = getattr(_C.DispatchKeySet, "raw_repr", repr)  # a DispatchKeySet has n
 
 # Runs a draw, which is given as a function of the generator to draw from.
 Router = Callable[[Callable[[Any], Any]], Any]
+GpuRouter = Callable[[int, Callable[[Any], Any]], Any]
+
+# Attention and dropout draw on a GPU without taking a generator.
+_FUSED = (
+    "native_dropout",
+    "_flash_attention_forward",
+    "_efficient_attention_forward",
+    *(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
+)
 
 registered = False
-before_gpu_draw = Slot(None)  # a function of the device, for a thread that wants to know
+_fused_registered = False
+before_gpu_draw = Slot(None)  # a function of the GPU's index, for a thread that wants to know
 _routes: dict[object, tuple[Any, Any]] = {}
 
 
-def _kernel(operator: Any, route: Router) -> Callable[..., Any]:
-    position = [argument.name for argument in operator._schema.arguments].index("generator")
+def _kernel(operator: Any, route: Router | None, route_gpu: GpuRouter) -> Callable[..., Any]:
+    position = [*(a.name for a in operator._schema.arguments), "generator"].index("generator")
     redispatch, cpu, cuda = (
         operator._handle.redispatch_boxed,
         _C.DispatchKey.CPU,
@@ -44,10 +54,14 @@ def _kernel(operator: Any, route: Router) -> Callable[..., Any]:
             return redispatch(remaining, *args[:position], **kwargs)
 
         with _C.DisableTorchFunction():  # that has had its turn
-            if backend == cpu and (given is None or given._cdata == DEFAULT._cdata):
+            if route and backend == cpu and (given is None or given._cdata == DEFAULT._cdata):
                 return route(draw_from)
-            if backend == cuda and given is None and (tell := before_gpu_draw.get()):
-                tell(next(v.device for v in (*args, *kwargs.values()) if getattr(v, "is_cuda", 0)))
+            if backend == cuda and given is None:
+                tensors = (v for v in (*args, *kwargs.values()) if getattr(v, "is_cuda", False))
+                index = next(tensors).device.index
+                if tell := before_gpu_draw.get():
+                    tell(index)
+                return route_gpu(index, lambda _: redispatch(remaining, *args, **kwargs))
             return redispatch(remaining, *args, **kwargs)
 
     return draw
@@ -71,14 +85,26 @@ def _drawing_operators() -> list[Any]:
     return found
 
 
-def register(route: Router) -> None:
+def _put_in_front(operators: list[Any], route: Router | None, route_gpu: GpuRouter) -> None:
+    library = _C._dispatch_library("IMPL", "aten", "")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # so that it outlives Python's exit
+    for operator in operators:
+        name, kernel = operator.name().removeprefix("aten::"), _kernel(operator, route, route_gpu)
+        library.impl(name, _C.DispatchKey.BackendSelect, kernel, True)
+
+
+def register(route: Router, route_gpu: GpuRouter) -> None:
     global registered
     with holds.lock:
-        if registered:
-            return
-        library = _C._dispatch_library("IMPL", "aten", "")
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # so that it outlives Python's exit
-        for operator in _drawing_operators():
-            name = operator.name().removeprefix("aten::")
-            library.impl(name, _C.DispatchKey.BackendSelect, _kernel(operator, route), True)
-        registered = True
+        if not registered:
+            _put_in_front(_drawing_operators(), route, route_gpu)
+            registered = True
+
+
+def register_fused(route_gpu: GpuRouter) -> None:
+    global _fused_registered
+    with holds.lock:
+        if not _fused_registered:
+            names = [name for name in _FUSED if hasattr(torch.ops.aten, name)]
+            _put_in_front([getattr(torch.ops.aten, n).default for n in names], None, route_gpu)
+            _fused_registered = True

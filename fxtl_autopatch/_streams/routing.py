@@ -17,7 +17,7 @@ from .._state.blocks import Block, Switch
 from .._state.jobs import MAIN, Handovers, Job
 from .._state.slots import Tally
 from .._state.threads import current_job, local, this_thread
-from . import kernels
+from . import gpus, kernels
 from .stream import DEFAULT, FIRST, Stream, same_state, state_of
 
 MAIN.stream = FIRST
@@ -53,6 +53,9 @@ class Policy:
         """The job whose stream is replaced when this one calls that method of the generator."""
         return MAIN
 
+    def gpus_in_use(self, job: Job) -> gpus.GpuStreams:
+        return stream().gpus
+
     def may_reside(self, job: Job) -> bool:
         return True
 
@@ -69,7 +72,7 @@ def others_exist() -> bool:
 
 def start_routing() -> None:
     if not kernels.registered:
-        kernels.register(use)
+        kernels.register(use, use_gpu)
 
 
 def stream() -> Stream:
@@ -92,6 +95,13 @@ def use(action: Callable[[Any], Any], *, draws: bool = True) -> Any:
             own.draws += 1
             job.settled = Handovers.count
         return action(own.generator)
+
+
+def use_gpu(index: int, action: Callable[[Any], Any], *, in_passing: bool = False) -> Any:
+    """Call `action` with this thread's generator for that GPU."""
+    if not gpus.are_kept_apart:
+        return action(torch.cuda.default_generators[index])
+    return stream().gpus.use(index, action, in_passing=in_passing)
 
 
 def read_state() -> Any:
@@ -124,6 +134,8 @@ def _replace_stream(holder: Job, job: Job, method: str, set_up: Callable[[Any], 
         start_routing()
     new = Stream(generator := torch._C.Generator(), may_reside=policy.may_reside(job))
     result = set_up(generator)
+    seeds = method != "set_state"
+    new.gpus = gpus.of(job) if seeds else policy.gpus_in_use(job)
     new.way_back = holder.stream.way_back if holder.stream else _state_if_saved(new)
     goes_back = method == "set_state" and same_state(new.way_back, state_of(generator))
     holder.stream, holder.leaves = None if goes_back else new, None

@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 
+from .._state.jobs import MAIN
+from . import gpus
+
 DEFAULT: Any = torch._C.default_generator
 
 
@@ -33,12 +36,14 @@ class Stream:
         # It stands in for the generator's own mutex, which each draw takes on stock.
         self.lock: Any = _thread.RLock()
         self.draws = 0
-        self.taken = 0  # the number of the last task that left it to someone who waited
+        self.gpus = gpus.of(MAIN)
         self.way_back: Any = None  # the state at which its job left a stream that it shared
 
     def copy(self) -> "Stream":
         with self.lock:
-            return Stream(self.generator.clone_state(), may_reside=self.may_reside)
+            copy = Stream(self.generator.clone_state(), may_reside=self.may_reside)
+        copy.gpus = self.gpus  # torch's own code saves and restores the GPUs that it should
+        return copy
 
     def move_in(self) -> None:
         """Take over torch's generator, unless that would mean waiting for another stream's draw."""

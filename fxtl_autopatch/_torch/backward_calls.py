@@ -8,7 +8,7 @@ import torch
 
 from .._state.slots import copy_for_helper, discard
 from .._state.threads import CALLERS_CONTEXT, Values, get_ident, local, this_thread
-from .compile_locks import DYNAMO
+from .compile_lock import DYNAMO
 
 _KEY = "fxtl_autopatch"
 _C = torch._C
@@ -26,6 +26,7 @@ class BackwardCall:
         # The caller goes on to run the CPU's nodes, and what it does there is its own business.
         self.snapshot, self.context = self.values.copy(), contextvars.copy_context()
         self.helpers: dict[int, Values] = {}
+        self.intra_op_threads = torch.get_num_threads()
         # A device's thread may be waiting for the compile lock, so its holder must not need one.
         self.kept_here = DYNAMO.is_mine() and _C._is_multithreading_enabled()
         if self.kept_here:
@@ -69,6 +70,9 @@ class BackwardCall:
         if thread == self.thread:
             return self.values  # type: ignore[no-any-return]
         if thread not in self.helpers:
+            # OpenMP keeps the count for each thread, and compiled code is guarded on it.
+            if torch.get_num_threads() != self.intra_op_threads:
+                torch.set_num_threads(self.intra_op_threads)
             self.helpers[thread] = {CALLERS_CONTEXT: self.context} | copy_for_helper(self.snapshot)
         return self.helpers[thread]
 

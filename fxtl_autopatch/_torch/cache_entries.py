@@ -47,6 +47,12 @@ def real_entries(code: CodeType) -> list[Any]:
     return copies
 
 
+def region() -> int:
+    """The part of a code's cache that the running call uses, under `isolate_recompiles`."""
+    api = torch._C._dynamo.eval_frame
+    return int(getattr(api, "get_eval_frame_isolate_recompiles_id", lambda: -1)())
+
+
 def mark_invalid(holder: Any) -> None:
     """An object that the guards know by its id has been freed, so they may pass wrongly."""
     manager: Any = getattr(holder, _manager_field(holder), None)

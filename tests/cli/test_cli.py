@@ -90,6 +90,12 @@ def test_check_fails_when_disabled():
     assert not report["clean"] and f"{len(BY_DEFAULT)}/{len(BY_DEFAULT)}" in done.stderr
 
 
+def test_check_of_some_races_alone():
+    report = json.loads(cli("check", "--json", "--only", "FX-Patcher", "node_meta").stdout)
+    assert [race["patch"] for race in report["races"]] == ["fx_patcher", "node_meta"]
+    assert "no such race: nonsense" in cli("check", "--only", "nonsense", status=2).stderr
+
+
 def test_check_for_a_gpu_without_one_says_so():
     done = cli("check", "--device", "cuda", status=1, CUDA_VISIBLE_DEVICES="")
     assert "sees no GPU" in done.stderr and not done.stdout
@@ -97,7 +103,7 @@ def test_check_for_a_gpu_without_one_says_so():
 
 def test_check_prints_the_races_on_a_gpu_in_full(monkeypatch, capsys):
     def on_device(name, device, environment):
-        fault = "autotuning" in environment.get("FXTL_ENABLE", "")
+        fault = name == "first_launch_in_two_threads" and not environment
         failed = {"result": "fault", "detail": "word " * 30 + "end", "traceback": "the traceback"}
         return {"scenario": name, **(failed if fault else {"result": "ok", "detail": ""})}
 
@@ -107,7 +113,7 @@ def test_check_prints_the_races_on_a_gpu_in_full(monkeypatch, capsys):
     assert check.main(as_json=False, device="cuda") == 1
     said = " ".join(capsys.readouterr().out.split())
     assert all(part in said for part in ("A Card", "end the traceback", "1 patched"))
-    rounds = math.ceil(2 * len(check.ON_DEVICE) / check._races.AT_ONCE)
+    rounds = math.ceil(2 * len(check.ON_DEVICE) / 7)
     assert rounds * check._races.TIME_LIMIT < 9 * 60
 
 

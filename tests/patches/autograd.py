@@ -11,7 +11,7 @@ from torch.utils import checkpoint as checkpointing
 from torch.utils.checkpoint import checkpoint
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import METRICS, Skip, Worker, expect, scenario, wait
+from fxtl_autopatch._races.harness import METRICS, Skip, Worker, expect, need, scenario, wait
 
 has_meta = torch.fx.traceback.has_preserved_node_meta
 
@@ -208,3 +208,19 @@ def recompute_on_a_device_thread_replays_its_mask(sim):
 
     right = [Worker(functools.partial(train, reentrant)).result() for reentrant in (True, False)]
     expect(all(right), "backward used another dropout mask")
+
+
+@scenario("autograd_threads", "another thread count")
+def device_thread_has_its_callers_thread_count():
+    need(torch, "accelerator")
+    import stand_in
+
+    counts = []
+    for count in (1, 2, 1):
+        torch.set_num_threads(count)
+        note = lambda: counts.append(torch.get_num_threads())  # noqa: E731
+        block = lambda x, note=note: (note(), x.sin())[1]  # noqa: E731
+        torch.utils.checkpoint.checkpoint(
+            block, stand_in.leaf(), use_reentrant=False
+        ).sum().backward()
+    expect(counts == [1, 1, 2, 2, 1, 1], "the recompute had another thread count")

@@ -30,7 +30,6 @@ from fxtl_autopatch._races.harness import (
     start,
 )
 from fxtl_autopatch._races.work import X, expect_healthy
-from fxtl_autopatch._torch import compile_locks
 
 
 @scenario("metrics_context", METRICS)
@@ -227,7 +226,6 @@ def pass_waits_for_a_helper_that_runs_inductor():
             expect(pool.submit(_lower).result(TIMEOUT), "the helper did not finish")
         raise Enough
 
-    compile_locks.PATIENCE = 0.5
     expect(_lower(first_pass), "the lowering did not finish")
 
 

@@ -1,12 +1,23 @@
 """Further races with what torch keeps for a GPU. Real code on stand-in data."""
 
 import importlib.util
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 from fxtl_autopatch._races.gpu_state import tree_manager
-from fxtl_autopatch._races.harness import Counting, Gate, Skip, Worker, during, expect, scenario
+from fxtl_autopatch._races.harness import (
+    Counting,
+    Gate,
+    Skip,
+    Worker,
+    crossed,
+    during,
+    expect,
+    scenario,
+)
 from fxtl_autopatch._races.work import X
 
 
@@ -100,6 +111,27 @@ def first_launches_of_an_inductor_kernel():
     tuner.launchers, tuner.bench = list(map(launcher_for, configs)), bench
     during(gate, lambda: tuner.run(stream=0), lambda: tuner.run(stream=0), may_wait=True)
     expect(len(timed) == 2, "two threads tuned one kernel at once")
+
+
+@scenario("autotuning", "another's values|not a mapping|KeyError")
+def two_threads_tune_a_kernel_that_works_in_place():
+    if importlib.util.find_spec("triton") is None:
+        raise Skip("Triton is not installed")
+    import triton
+
+    def add_one(x, gate, **options):
+        x += 1
+        gate.stop()
+
+    def time_once(launch, quantiles):
+        return launch() or [1.0, 1.0, 1.0]
+
+    configs = [triton.Config({"BLOCK": size}) for size in (32, 64)]
+    tuning = triton.autotune(configs, key=[], restore_value=["x"], do_bench=time_once)
+    kernel = tuning(SimpleNamespace(arg_names=["x", "gate"], fn=add_one, run=add_one))
+    tensors = torch.zeros(1), torch.full((1,), 100.0)
+    crossed(*(lambda gate, x=x: partial(kernel.run, x, gate) for x in tensors))
+    expect([x.item() for x in tensors] == [1, 101], "a tensor got another's values")
 
 
 @scenario("random_state", "another GPU's generator")

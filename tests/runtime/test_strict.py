@@ -60,6 +60,9 @@ STATE = {
     "race_warnings": "set_default_dtype",
     "cuda_graphs": "mark_step_counter",
     "autotuning": "launchers",
+    "recompile_limits": "call_user_compiler",
+    "current_gpu": "call_user_compiler",
+    "late_compiles": "ThreadPoolExecutor",
 }
 # The first two change no name of torch's. The third's modules are not torch's.
 assert STATE.keys() == PATCHES.keys() - {"first_imports", "thread_seeds", "model_loading"}
@@ -101,7 +104,6 @@ for folder in pathlib.Path(sys.argv[1]).iterdir():
 states = {name: patch["state"] for name, patch in fxtl_autopatch.status().items()}
 print(json.dumps({name: error for name, error in found.items() if states[name] == "applied"}))
 """
-ENABLED = "cuda_graphs,autotuning,thread_seeds"
 
 
 def source_of(module):
@@ -117,7 +119,7 @@ def rehearse(folder, change):
             if module.startswith("torch") and (text := source_of(module)):
                 (folder / name / f"{module}.py").write_text(change(name, text))
     code = REHEARSE.replace("sys.argv[1]", repr(str(folder)))
-    return last_json(python(code, FXTL_ENABLE=ENABLED))
+    return last_json(python(code))
 
 
 def test_a_renamed_state_is_a_failure_that_shows_both_sides(tmp_path):
@@ -182,5 +184,6 @@ def test_opt_in_patches_are_unseen_until_enabled_and_disable_wins():
         return opt_in & set(python(code, **variables).stdout.split())
 
     assert listed() == listed(FXTL_ENABLE="all", FXTL_DISABLE=1) == set()
-    assert listed(FXTL_ENABLE="all", FXTL_DISABLE="autotuning") == opt_in - {"autotuning"}
-    assert "The opt-in patches are: cuda_graphs" in python(code, FXTL_ENABLE="seeds").stderr
+    assert listed(FXTL_ENABLE="all", FXTL_DISABLE="thread_seeds") == opt_in - {"thread_seeds"}
+    assert "names no such patch: seeds" in python(code, FXTL_ENABLE="seeds").stderr
+    assert python(code, FXTL_ENABLE="cuda_graphs,stance").stderr == ""

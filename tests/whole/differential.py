@@ -4,6 +4,7 @@
 
 After each step it compares the result or error, the warnings, the graphs compiled and run, both
 random streams and the global settings. Odd programs are patched with FXTL_ENABLE=all.
+For `--settings gpu`, start it through tests/gpus.py.
 """
 
 import argparse
@@ -133,10 +134,30 @@ def run_program(number, setting):
     return [*log, {"step": "the end", **plain(steps.settings())}]
 
 
+def run_on_gpus(number):
+    import gpu_steps
+    import torch
+
+    rng, log = random.Random(number), []
+    torch.manual_seed(number)
+    for step in rng.choices(gpu_steps.STEPS, k=20):
+        try:
+            result = plain(step(rng))
+        except RuntimeError as error:
+            result = str(error)[:60]
+        log.append({"step": step.__name__, "result": result, **gpu_steps.observe()})
+    return log
+
+
 def column(jobs):
     """Runs each program in a fork, which saves importing torch again."""
     sys.path.insert(0, str(Path(__file__).parent.parent))
     logging.disable(logging.CRITICAL)
+    if all(setting == "gpu" for _, setting in jobs):  # CUDA does not survive a fork
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        for number, setting in jobs:
+            print(f"\nlog: {json.dumps([number, setting, run_on_gpus(number)])}", flush=True)
+        return
     import everyday_steps as steps
     import torch
     import torch._inductor.compile_fx
@@ -182,7 +203,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--programs", type=int, default=200)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--settings", nargs="+", default=SETTINGS, choices=SETTINGS)
+    parser.add_argument("--settings", nargs="+", default=SETTINGS, choices=[*SETTINGS, "gpu"])
     parser.add_argument("--column", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.column is not None:
@@ -191,6 +212,8 @@ def main():
     jobs = [(number, setting) for number in numbers for setting in args.settings]
 
     def patched_logs():
+        if "gpu" in args.settings:  # these programs follow one another in one process
+            return logs(jobs, FXTL_DISABLE="")
         even, odd = ([job for job in jobs if job[0] % 2 == rest] for rest in (0, 1))
         return logs(even, FXTL_DISABLE="") | logs(odd, FXTL_DISABLE="", FXTL_ENABLE="all")
 

@@ -13,7 +13,7 @@ import torch
 from ..._rewrite.edits import prologue, require, surround, within
 from ..._rewrite.target import Target
 from ..._state.slots import Tally
-from ..._state.threads import get_ident
+from ..._state.threads import current, get_ident
 from ..._torch.cache_entries import (
     Compile,
     compiles,
@@ -21,13 +21,14 @@ from ..._torch.cache_entries import (
     is_one_shot,
     mark_invalid,
     real_entries,
+    region,
 )
-from ..._torch.compile_locks import DYNAMO
+from ..._torch.compile_lock import DYNAMO
 
 _LOOK_AGAIN = """
 if _fxtl_miss.look():
     return _fxtl_miss.found
-with compile_lock, _fxtl_holding():
+with compile_lock, _fxtl_dynamo.held():
     if _fxtl_miss.look():
         return _fxtl_miss.found
     cache_entry, frame_state = _fxtl_miss.history(cache_entry, frame_state)
@@ -44,6 +45,7 @@ class CacheMiss:
     def __init__(self, callback: Any, frame: Any, frame_state: Any) -> None:
         self.callback, self.frame, self.frame_state = callback, frame, frame_state
         self.found, self.beside_others = None, False
+        current()  # an autograd thread takes on its caller's state here, before guards are tried
 
     def __enter__(self) -> "CacheMiss":
         in_callback[self] = get_ident(), self.frame.f_code
@@ -55,7 +57,7 @@ class CacheMiss:
     def look(self) -> bool:
         # The frame's state goes with its cache, so a reset forgets these too.
         for earlier in self.frame_state.get(_KEY, ()):
-            if earlier.serves(self.frame.f_locals, _backend(self.callback), _region()):
+            if earlier.serves(self.frame.f_locals, _backend(self.callback), region()):
                 self.found = None if _ranks_compile_together() else earlier.one_shot()
                 _reuses.meetings += self.found is not None
                 break
@@ -73,7 +75,7 @@ class CacheMiss:
     def record(self, result: Any) -> Any:
         if not hasattr(getattr(result, "guarded_code", result), "code"):
             return result
-        new = Compile(result, self.frame.f_code, _backend(self.callback), _region())
+        new = Compile(result, self.frame.f_code, _backend(self.callback), region())
         if self.beside_others:  # it must not count as one of their compiles
             return new.one_shot()
         kept = [earlier for earlier in self.frame_state.get(_KEY, ()) if not earlier.is_gone()]
@@ -98,11 +100,6 @@ def _backend(callback: Any) -> Any:
     return callback
 
 
-def _region() -> int:
-    api = torch._C._dynamo.eval_frame
-    return int(getattr(api, "get_eval_frame_isolate_recompiles_id", lambda: -1)())
-
-
 def _ranks_compile_together() -> bool:
     """With guard collectives on, a rank must compile when another does, hit or no hit."""
     swap = getattr(torch._C._dynamo.eval_frame, "set_guard_complete_hook", lambda hook: None)
@@ -125,7 +122,7 @@ def apply(target: Target) -> None:
         surround("with compile_lock: ...", by=_LOOK_AGAIN, returning="_fxtl_miss.record(HERE)"),
         within("_fxtl_CacheMiss(self, frame, frame_state) as _fxtl_miss"),
         CacheMiss=CacheMiss,
-        holding=DYNAMO.holding,
+        dynamo=DYNAMO,
     )
     if target.has_feature("_get_cache_entries_for_region", since=(2, 13)):
         target.replace("_get_cache_entries_for_region", _without_one_shots)

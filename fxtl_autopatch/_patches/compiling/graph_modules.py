@@ -12,7 +12,7 @@ import torch
 
 from ..._rewrite.target import Target
 from ..._state.slots import Slot
-from ..._torch.compile_locks import DYNAMO
+from ..._torch.compile_lock import DYNAMO
 
 
 def laziness(target: Target) -> None:

@@ -1,17 +1,17 @@
 """Inductor, entered by several threads: through compile_fx, or for a first backward.
 
 Its pattern matchers keep the state of a match on themselves, and there is no end to such state. So
-threads queue. The queue is not Dynamo's, since a backend may hand Inductor's work to a helper.
+threads take turns. The lock is not Dynamo's, so a first backward need not wait for a trace.
 """
 
-from ..._rewrite.edits import within
+from ..._rewrite.edits import locked
 from ..._rewrite.target import Target
-from ..._torch.compile_locks import Queue
+from ..._state.locks import Lock
 
-_queue = Queue()
+_lock = Lock()
 
 
 def apply(target: Target) -> None:
     for function in ("compile_fx", "compile_fx_inner"):  # a backward graph enters by the second
-        target.edit(function, within("_fxtl_turn()"), turn=_queue.turn)
-    target.count(_queue)
+        target.edit(function, locked("_fxtl_inductor"), inductor=_lock)
+    target.count(_lock)

@@ -6,25 +6,25 @@ queue at that graph and look again. Warm calls take no lock.
 
 from ..._rewrite.edits import require, surround, wrap_body
 from ..._rewrite.target import Target
+from ..._state.locks import lock_of
 from ..._state.slots import Tally
-from ..._torch.compile_locks import turn_at
 
 # In both, the original test for a finished compile is the second look.
 _METHOD = """
 if self.compiled_bw is not None:
     return self.compiled_bw
-with _fxtl_turn_at(self, _fxtl_waits):
+with (_fxtl_held := _fxtl_lock_of(self, _fxtl_waits)).mutex(), _fxtl_held.held():
     BODY
 """
 _INLINE = """
 if CompiledFunction.compiled_bw is None:
-    with _fxtl_turn_at(CompiledFunction, _fxtl_waits):
+    with (_fxtl_held := _fxtl_lock_of(CompiledFunction, _fxtl_waits)).mutex(), _fxtl_held.held():
         BODY
 """
 
 
 def apply(target: Target) -> None:
-    target.provide(turn_at=turn_at, waits=(waits := Tally()))
+    target.provide(lock_of=lock_of, waits=(waits := Tally()))
     if target.has_feature("_AutogradBackwardCompiler", since=(2, 12)):
         edits = require("self.compiled_bw is not None"), wrap_body(_METHOD)
         target.edit("_AutogradBackwardCompiler.get_or_compile", *edits)

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from ..._rewrite.edits import substitute, surround
+from ..._rewrite.edits import substitute, surround, under
 from ..._rewrite.target import Target
 from ..._state.slots import Tally
 from ..._state.threads import get_ident, owner
 from ..._torch.cache_entries import compiles, in_callback
-from ..._torch.compile_locks import DYNAMO
+from ..._torch.compile_lock import DYNAMO
 
 _kept = Tally()
 
@@ -43,9 +43,9 @@ def one_function(target: Target) -> None:
     # Freeing a cache runs finalizers, which let another export in to read what is half gone.
     target.edit(
         "export",
-        surround("remove_from_cache()", "result_traced = opt_f()", by="with _fxtl_turn(): BODY"),
+        surround("remove_from_cache()", "result_traced = opt_f()", by=under("_fxtl_dynamo")),
         substitute("remove_from_cache", by="_fxtl_unless_in_use(HERE)"),
-        turn=DYNAMO.turn,
+        dynamo=DYNAMO,
         unless_in_use=_unless_in_use,
     )
     target.count(_kept)

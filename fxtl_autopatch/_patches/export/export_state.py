@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ..._rewrite.edits import prologue, substitute, within
+from ..._rewrite.edits import locked, prologue, substitute
 from ..._rewrite.target import Target
 from ..._state.slots import MutableSlot, Slot
-from ..._torch.compile_locks import DYNAMO
+from ..._torch.compile_lock import DYNAMO
 
 
 def trace(target: Target) -> None:
@@ -62,4 +62,4 @@ def capture(target: Target) -> None:
     if target.has_feature("GraphCaptureOutput", since=(2, 10)):
         functions.append("GraphCaptureOutput.build_guards")
     for function in functions:
-        target.edit(function, within("_fxtl_turn()"), turn=DYNAMO.turn)
+        target.edit(function, locked("_fxtl_dynamo"), dynamo=DYNAMO)

@@ -4,15 +4,13 @@ Models branch on the flag, so other threads silently take their ONNX-only paths.
 the exporting thread alone. The TorchScript exporter keeps state in C++, so threads queue for it.
 """
 
-import threading
-
 from ..._errors import NotNeeded
-from ..._rewrite.edits import substitute, within
+from ..._rewrite.edits import locked, substitute
 from ..._rewrite.target import Target
+from ..._state.locks import Lock
 from ..._state.slots import Slot
-from ..._torch.compile_locks import Queue
 
-_queue = Queue()
+_lock = Lock()
 
 
 def flag(target: Target) -> None:
@@ -20,8 +18,8 @@ def flag(target: Target) -> None:
 
 
 def script_exporter(target: Target) -> None:
-    target.edit("_export", within("_fxtl_turn()"), turn=_queue.turn)
-    target.count(_queue)
+    target.edit("_export", locked("_fxtl_exporter"), exporter=_lock)
+    target.count(_lock)
 
 
 def old_script_exporter(target: Target) -> None:
@@ -38,10 +36,6 @@ def package(target: Target) -> None:
     question(target)
 
 
-def _exporting_elsewhere() -> bool:
-    return _queue.holder not in (None, threading.get_native_id())
-
-
 def question(target: Target) -> None:
     edit = substitute("GLOBALS.in_onnx_export", by="HERE and not _fxtl_elsewhere()")
-    target.edit("is_in_onnx_export", edit, elsewhere=_exporting_elsewhere)
+    target.edit("is_in_onnx_export", edit, elsewhere=_lock.is_held_elsewhere)

@@ -1,52 +1,56 @@
 """Inductor's and Triton's tuners, which pick a kernel's configuration at its first launch.
 
-Inductor's unloads the kernels that lost, while another thread may be timing them. Now threads queue
-at a tuner until it has chosen. Triton's keeps the arguments of a launch on itself, and another
-thread's launch replaces or clears them. Now each thread has its own.
+Inductor's unloads the kernels that lost, while another thread may be timing them. Now threads take
+turns at a tuner until it has chosen. Triton's keeps a launch's arguments, and the copies from which
+it restores them, on itself, where another thread's launch replaces them. Now each has its own.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
+from ..._rewrite.edits import require, wrap_body
 from ..._rewrite.target import Target
+from ..._state.locks import lock_of
 from ..._state.slots import Tally
-from ..._state.threads import current
-from ..._torch.compile_locks import turn_at
+from ..._state.threads import local
 
-_waits = Tally()
-
-
-def _first_launch_alone(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # The id tells a tuner from its pickled copy, which starts over.
-        if vars(self).get("_fxtl_launched") == id(self) and len(self.launchers) == 1:
-            return stock(self, *args, **kwargs)
-        with turn_at(self, _waits):
-            result = stock(self, *args, **kwargs)
-        self._fxtl_launched = id(self)
-        return result
-
-    return run
+# The id tells a tuner from its pickled copy, which starts over.
+_FIRST_LAUNCH_ALONE = """
+if self._fxtl_launched == id(self) and len(self.launchers) == 1:
+    BODY
+else:
+    with (_fxtl_held := _fxtl_lock_of(self, _fxtl_waits)).mutex(), _fxtl_held.held():
+        try:
+            BODY
+        finally:
+            self._fxtl_launched = id(self)
+"""
 
 
 def inductor(target: Target) -> None:
-    target.has_feature("self.launchers", since=(2, 4))
-    target.replace("CachingAutotuner.run", _first_launch_alone)
-    target.count(_waits)
+    tuner, waits = target.get("CachingAutotuner"), Tally()
+    target.change(lambda: setattr(tuner, "_fxtl_launched", None), lambda: None)
+    edits = require("self.launchers"), wrap_body(_FIRST_LAUNCH_ALONE)
+    target.edit("CachingAutotuner.run", *edits, lock_of=lock_of, waits=waits)
+    target.count(waits)
 
 
-def _set_arguments(tuner: object, arguments: object) -> None:
-    if arguments is None:
-        current().pop((__name__, id(tuner)), None)
-    else:
-        current()[__name__, id(tuner)] = arguments
+def _own(name: str, when_idle: Callable[[], Any]) -> property:
+    idle = when_idle()
+
+    def read(tuner: object) -> Any:
+        return local.values.get((name, id(tuner)), when_idle())
+
+    def write(tuner: object, value: Any) -> None:
+        if value == idle:
+            local.values.pop((name, id(tuner)), None)
+        else:
+            local.values[name, id(tuner)] = value
+
+    return property(read, write)
 
 
 def triton(target: Target) -> None:
-    target.has_feature("self.nargs", since=(2, 4))
-    tuner = target.get("Autotuner")
-    own = property(lambda self: current().get((__name__, id(self))), _set_arguments)
-    target.change(lambda: setattr(tuner, "nargs", own), lambda: delattr(tuner, "nargs"))
-    target.declare("triton.runtime.autotuner.Autotuner.nargs", "has a value for each thread")
+    for name, when_idle in (("nargs", type(None)), ("restore_copies", dict)):
+        target.has_feature(f"self.{name}", since=(2, 4))
+        target.add(f"Autotuner.{name}", _own(name, when_idle), "has a value for each thread")

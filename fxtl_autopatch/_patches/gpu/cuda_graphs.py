@@ -2,29 +2,30 @@
 
 The step marks and the count of compiled calls are process-wide, so one thread's step lets another's
 graphs overwrite outputs that are still in use, even on another GPU. Now each thread has its own.
-Captures queue, and each device has its own stream for them.
+Captures take turns, on their graph's GPU, and each GPU has its own stream for them.
 """
 
 import itertools
 import threading
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
 from ..._errors import NotNeeded
-from ..._rewrite.edits import prologue, require, substitute, surround, within
+from ..._rewrite.edits import locked, prologue, require, substitute, surround, within
 from ..._rewrite.target import Target
-from ..._state.slots import Slot
-from ..._state.threads import owner
-from ..._torch.compile_locks import Queue
+from ..._state.locks import Lock
+from ..._state.threads import current_job, local, owner
 
 # No number is used twice, for threads may take turns at one tree.
 _numbers = itertools.count(1)
-_generation = Slot(0)
+_GENERATION = "generation of CUDA graphs"  # a key in each thread's values
 _marks: "weakref.WeakKeyDictionary[threading.Thread, int]" = weakref.WeakKeyDictionary()
-_captures = Queue()
+_captures = Lock()
+_trees_loaded: list[bool] = []  # until then, compiled calls need not be counted
 
 
 def _mark_step() -> None:
@@ -32,41 +33,54 @@ def _mark_step() -> None:
 
 
 def _step() -> int:
-    """A worker that marks no steps follows the main thread's."""
-    main = threading.main_thread()
-    return _marks.get(owner() or main) or _marks.get(main, 0)
+    """A thread that marks no steps follows the nearest thread that it works for and that does."""
+    for job in current_job().line() if _marks else ():
+        if (thread := job.thread) is not None and thread in _marks:
+            return _marks[thread]
+    return 0
 
 
-def _new_generation() -> None:
-    _generation.set(next(_numbers))
+def _generation() -> int:
+    return local.values.get(_GENERATION, 0)  # type: ignore[no-any-return]
 
 
 def trees(target: Target) -> None:
     target.provide(mark_step=_mark_step, step=_step, marks=_marks, generation=_generation)
     step = substitute("MarkStepBox.mark_step_counter", by="_fxtl_step()")
-    generation = substitute("GenerationTracker.generation", by="_fxtl_generation.get()")
+    generation = substitute("GenerationTracker.generation", by="_fxtl_generation()")
     target.edit("mark_step_begin", prologue("_fxtl_mark_step()"))
     target.edit("CUDAGraphTreeManager.get_curr_generation", step, generation)
     target.edit("CUDAGraphTreeManager.user_invoked_mark_step", step)
     forget = surround("MarkStepBox.mark_step_counter = 0", by="BODY\n_fxtl_marks.clear()")
     target.edit("reset_cudagraph_trees", forget)
     if not target.has("graph_capture_lock"):
-        for method in ("__init__", "run_eager", "record_function"):
+        for name in ("__init__", "run_eager", "record_function"):
             target.edit(
-                f"CUDAGraphTreeManager.{method}", within("_fxtl_turn()"), turn=_captures.turn
+                f"CUDAGraphTreeManager.{name}", locked("_fxtl_captures"), captures=_captures
             )
+    target.change(lambda: _trees_loaded.append(True), _trees_loaded.clear)
     target.count(_captures)
 
 
+def _on_gpu_of(inputs: list[Any]) -> AbstractContextManager[object]:
+    """Torch captures on the current GPU. If the kernels run on another, the graph is empty."""
+    gpus = [value.device for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda]
+    return torch.cuda.device(gpus[0]) if gpus else nullcontext()
+
+
 def without_trees(target: Target) -> None:
-    target.edit("cudagraphify_impl", within("_fxtl_turn()"), turn=_captures.turn)
+    edits = within("_fxtl_on_gpu_of(inputs)"), locked("_fxtl_captures")
+    target.edit("cudagraphify_impl", *edits, captures=_captures, on_gpu_of=_on_gpu_of)
 
 
 def compiled_calls(target: Target) -> None:
     if not target.source.mentions("generation += 1"):
         raise NotNeeded("compiled calls are counted elsewhere")
-    edit = surround("(...).generation += 1", by="BODY\n_fxtl_new_generation()")
-    target.edit_naming("generation", edit, new_generation=_new_generation)
+    count = f"if _fxtl_trees_loaded: _fxtl_local.values[{_GENERATION!r}] = next(_fxtl_numbers)"
+    edit = surround("(...).generation += 1", by=f"BODY\n{count}")
+    target.edit_naming(
+        "generation", edit, trees_loaded=_trees_loaded, local=local, numbers=_numbers
+    )
 
 
 def capture_stream(target: Target) -> None:

@@ -10,15 +10,14 @@ from types import ModuleType
 from typing import Any
 
 from ..._errors import NotNeeded
-from ..._rewrite.edits import substitute, within
+from ..._rewrite.edits import locked, substitute
 from ..._rewrite.target import Target
+from ..._state.locks import Lock
 from ..._state.namespaces import view_of
 from ..._state.slots import Slot
 from ..._state.threads import Local
-from ..._torch.compile_locks import Queue
 
-# A loader idles while it downloads, and going on beside it would give a wrong model in silence.
-_loads = Queue(patient=True)
+_loads = Lock()
 _peft_marks = Local()
 
 _OWN_VIEW = substitute(
@@ -44,7 +43,7 @@ def _swapping(target: Target, *functions: str) -> None:
 
 def _queueing(target: Target, *methods: str) -> None:
     for method in methods:
-        target.edit(method, within("_fxtl_turn()"), turn=_loads.turn)
+        target.edit(method, locked("_fxtl_loads"), loads=_loads)
 
 
 def _defines(target: Target, function: str) -> bool:
@@ -57,7 +56,7 @@ def transformers_models(target: Target) -> None:
         _swapping(target, "no_init_weights")
         target.isolate({"_init_weights": Slot(True)})
     if _defines(target, "restore_default_dtype"):  # a decorator, which reads the dtype first
-        target.edit("restore_default_dtype", within("_fxtl_turn()", of="_wrapper"))
+        target.edit("restore_default_dtype", locked("_fxtl_loads", of="_wrapper"))
     target.count(_loads)
 
 

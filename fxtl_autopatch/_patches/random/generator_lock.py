@@ -15,8 +15,20 @@ from ..._rewrite.edits import substitute
 from ..._rewrite.target import Target
 
 
-def apply(target: Target) -> None:
+def _unless_python_is_safe() -> None:
     if sys.version_info >= (3, 12):
         raise NotNeeded("this Python collects garbage only between instructions")
+
+
+def cpu(target: Target) -> None:
+    _unless_python_is_safe()
     edit = substitute("default_generator.get_state", by="HERE.__self__.clone_state().get_state")
     target.edit("get_rng_state", edit)
+
+
+def gpus(target: Target) -> None:
+    """A GPU's generator cannot be cloned during a capture."""
+    _unless_python_is_safe()
+    clone = "default_generator.clone_state().get_state"
+    reader = f"HERE if torch.cuda.is_current_stream_capturing() else {clone}"
+    target.edit("get_rng_state", substitute("default_generator.get_state", by=reader))

@@ -3,12 +3,14 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import methodcaller
 from typing import Any
 
 import torch
 
 from ..._state.slots import Slot
 from ..._streams import kernels, routing
+from ..._streams.stream import state_of
 
 Setter = Callable[[Any], object]
 
@@ -32,15 +34,14 @@ class Scope:
             self._spare.setstate(random._inst.getstate())
         return self._spare
 
-    def save_gpu(self, device: Any) -> None:
+    def save_gpu(self, index: int) -> None:
         """The compile is about to draw on this GPU, or may do so unseen."""
-        if device.index not in self._gpu_states and not torch.cuda.is_current_stream_capturing():
-            generator = torch.cuda.default_generators[device.index]
-            self._gpu_states[device.index] = generator.clone_state().get_state()
+        if index not in self._gpu_states and not torch.cuda.is_current_stream_capturing():
+            self._gpu_states[index] = routing.use_gpu(index, state_of)
 
     def restore_gpus(self) -> None:
         for index, state in self._gpu_states.items():
-            torch.cuda.default_generators[index].set_state(state)
+            routing.use_gpu(index, methodcaller("set_state", state))
 
     def python(self, restore: Setter) -> Setter:
         return restore if self.alone else _skip

@@ -6,7 +6,7 @@ generator and of Python's. It puts back only the GPUs that it drew on, or that i
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -16,13 +16,11 @@ from ..._rewrite.edits import prologue, substitute, surround, within
 from ..._rewrite.target import Target
 from ..._state.namespaces import view_of
 from ..._streams import routing
-from ..._torch.callers import calling_module
+from ..._torch.callers import called_by_user
 from . import generator_functions, python_generator
 from .generator_scopes import Scope, compiling, innermost
 from .python_draws import running_user_code
 
-# These two put preserve_rng_state() around a whole compile. Anyone else is about to draw.
-_COMPILERS = ("torch._functorch.aot_autograd", "torch._inductor.compile_fx")
 _CUDA_RESTORE = substitute("torch.cuda.set_rng_state", by="_fxtl_scope.cuda(HERE)")
 
 
@@ -41,9 +39,30 @@ def frames(target: Target) -> None:
 
 
 def _preserving() -> AbstractContextManager[Scope]:
-    whole_compile = calling_module("torch._dynamo.utils") in _COMPILERS
-    # Outside Dynamo, nobody has seen which GPUs the graph runs on.
-    return compiling(draws_on_current_gpu=not (whole_compile and innermost.get()))
+    """Torch's own draws are seen as they happen, or their GPUs are named beforehand."""
+    return compiling(draws_on_current_gpu=called_by_user("torch._dynamo.utils"))
+
+
+@contextmanager
+def _on_gpus(values: Iterable[object], preserving: AbstractContextManager[None]) -> Iterator[None]:
+    with preserving:
+        _save_gpus(values)
+        yield
+
+
+def _naming_gpus(target: Target, values: str) -> None:
+    """Tells preserve_rng_state() which GPUs the code inside it runs on."""
+    edit = substitute("preserve_rng_state()", by=f"_fxtl_on_gpus({values}, HERE)")
+    target.edit_naming("preserve_rng_state", edit, on_gpus=_on_gpus)
+
+
+def warm_ups(target: Target) -> None:
+    edit = substitute("dynamo_utils.preserve_rng_state()", by="_fxtl_on_gpus(new_inputs, HERE)")
+    target.edit("cudagraphify", edit, on_gpus=_on_gpus)
+
+
+def captures(target: Target) -> None:
+    _naming_gpus(target, "[torch.device('cuda', self.device)]")
 
 
 def backends(target: Target) -> None:
@@ -76,17 +95,19 @@ def imports(target: Target) -> None:
 
 def graphs(target: Target) -> None:
     _runs_user_code(target, "OutputGraph.call_user_compiler")
-    target.edit("OutputGraph.call_user_compiler", prologue("_fxtl_save(gm)"), save=_save_gpus)
+    values = "node.meta.get('example_value') for node in gm.graph.nodes"
+    saving = prologue(f"_fxtl_save_gpus({values})")
+    target.edit("OutputGraph.call_user_compiler", saving, save_gpus=_save_gpus)
 
 
-def _save_gpus(module: Any) -> None:
+def _save_gpus(values: Iterable[object]) -> None:
     """A backend may run the graph, and a GPU's fused dropout takes no generator to be seen by."""
     if (scope := innermost.get()) and torch.cuda.is_initialized():
         with torch._C.DisableTorchFunction():
-            for node in module.graph.nodes:
-                value = node.meta.get("example_value")
-                if isinstance(value, torch.Tensor) and value.device.type == "cuda":
-                    scope.save_gpu(value.device)
+            for value in values:
+                device: Any = value.device if isinstance(value, torch.Tensor) else value
+                if type(device) is torch.device and device.type == "cuda":
+                    scope.save_gpu(device.index)
 
 
 def example_values(target: Target) -> None:
@@ -105,12 +126,13 @@ def _from_a_copy(draw: Any) -> Any:
     return getattr(scope.python_generator(), draw.__name__)
 
 
-def cuda_setter(target: Target) -> None:
+def aot_autograd(target: Target) -> None:
     """AOTAutograd turns torch.cuda.set_rng_state into a no-op, which others' checkpoints need."""
     edit = substitute(
         'patch("torch.cuda.set_rng_state", lambda *args: None)', by="_fxtl_no_cuda_setter()"
     )
     target.edit_naming("preserve_rng_state", edit, no_cuda_setter=_no_cuda_setter)
+    _naming_gpus(target, "flat_args" if target.version < (2, 5) else "fake_flat_args")
     target.declare("torch.cuda.set_rng_state", "is a dispatching function while AOTAutograd runs")
 
 

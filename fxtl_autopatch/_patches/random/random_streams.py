@@ -1,4 +1,4 @@
-"""Threads that share one CPU generator spoil each other's seeds and dropout masks.
+"""Threads that share one generator spoil each other's seeds and dropout masks.
 
 Now a thread that seeds has a stream of its own, and fork_rng and a checkpoint's recompute rewind
 nobody else. `_streams/` holds the mechanism, and this module connects it to torch.
@@ -14,7 +14,7 @@ from ..._state import helpers, holds
 from ..._streams import forks, routing
 from ..._streams.own_streams import OwnStreams
 from ..._streams.tapes import Tape
-from . import generator_functions
+from . import generator_functions, gpu_generators
 
 _policy = OwnStreams()
 
@@ -38,6 +38,9 @@ def seeds(target: Target) -> None:
             target.declare(name, "has a call-through wrapper from the first seed or checkpoint on")
     target.change(forks.turn_on, forks.turn_off)
     target.count(routing.kept_apart)
+
+
+gpus = gpu_generators.route
 
 
 def _recording(tape: Tape | None) -> AbstractContextManager[None]:

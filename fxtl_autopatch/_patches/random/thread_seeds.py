@@ -11,7 +11,7 @@ import torch
 from ..._rewrite.target import Target
 from ..._state import helpers, holds
 from ..._state.jobs import MAIN, Job
-from ..._streams import routing
+from ..._streams import gpus, routing
 from ..._streams.routing import Scope
 from ..._streams.stream import Stream
 
@@ -59,6 +59,10 @@ class _StreamForEveryThread(routing.Policy):
         if holder is MAIN and method != "set_state":
             self._unseeded = 0
         return holder
+
+    def gpus_in_use(self, job: Job) -> gpus.GpuStreams:
+        """Asking for the thread's stream would start one, and use up a seed."""
+        return (self._holder(job).stream or MAIN.stream).gpus  # type: ignore[no-any-return]
 
     def may_reside(self, job: Job) -> bool:
         return self._holder(job) is MAIN

@@ -1,0 +1,58 @@
+"""A script starts its training threads and returns, and one of them then compiles.
+
+Once the main thread has returned, `concurrent.futures` cannot be imported, for it registers exit
+handlers, and its pools take no work. Now the import is let through, and Inductor builds its kernels
+in the compiling thread.
+"""
+
+import importlib
+import threading
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from ..._rewrite.target import Target
+from ..._state import holds
+
+
+def _main_thread_has_returned() -> bool:
+    return bool(getattr(threading, "_SHUTTING_DOWN", False))
+
+
+def _import_pools() -> None:
+    no_handlers = partial(holds.assignment, threading, "_register_atexit", lambda *_: None)
+    with holds.holding(__name__, no_handlers) if _main_thread_has_returned() else nullcontext():
+        for kind in ("thread", "process"):
+            importlib.import_module(f"concurrent.futures.{kind}")
+
+
+def imports(target: Target) -> None:
+    target.change(_import_pools, lambda: None)
+    when = "does nothing while the pools are imported after the main thread has returned"
+    target.declare("threading._register_atexit", when)
+
+
+def _run_here(function: Any, /, *args: Any, **kwargs: Any) -> "Future[Any]":
+    future: Future[Any] = Future()
+    try:
+        future.set_result(function(*args, **kwargs))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+def pools(target: Target) -> None:
+    def outlasting_main(stock: Any) -> type:
+        def submit(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                if not _main_thread_has_returned():
+                    return stock.submit(self, *args, **kwargs)
+            except RuntimeError:
+                if not _main_thread_has_returned():
+                    raise
+            return _run_here(*args, **kwargs)
+
+        return type(stock.__name__, (stock,), {"submit": submit})
+
+    target.replace("ThreadPoolExecutor", outlasting_main)

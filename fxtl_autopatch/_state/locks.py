@@ -1,0 +1,82 @@
+"""Locks for the little work that cannot be done per thread.
+
+Stock PyTorch does not wait at these places, so the holder of a lock may be waiting for a helper
+that wants the same lock. A holder therefore hands its helpers a second mutex, for which they take
+turns among themselves. Use a lock as `with lock.mutex(), lock.held():`. The mutex is C's own, so
+no interrupt can come between taking it and the `with` statement that will release it.
+"""
+
+import _thread
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import holds
+from .blocks import Switch
+from .slots import Tally
+
+
+class _Level:
+    def __init__(self) -> None:
+        self.mutex: Any = _thread.RLock()
+        self.is_held = False
+        _levels.add(self)
+
+
+class Lock(Tally):
+    def __init__(self) -> None:
+        super().__init__()
+        self._level = Switch(_Level())
+
+    def mutex(self) -> Any:
+        level = self._level.get()
+        if level.is_held:
+            self.note_wait()
+        return level.mutex
+
+    def note_wait(self) -> None:
+        self.meetings += 1
+
+    def is_held_elsewhere(self) -> bool:
+        """Whether it is held by a thread that this one does not work for."""
+        outermost = self._level.shared
+        return bool(outermost.is_held and self._level.get() is outermost)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        level = self._level.get()
+        try:
+            level.is_held = True
+            with self._level.open(value=_Level()) as block:
+                block.hand_to_helpers()
+                yield
+        finally:
+            level.is_held = False
+
+
+def lock_of(subject: object, tally: Tally) -> Lock:
+    """The lock of this one object. It lasts for as long as some thread has it or waits for it."""
+    with holds.lock:
+        tally.meetings += id(subject) in _by_subject
+        return _by_subject.setdefault(id(subject), Lock())
+
+
+def free_in_child(mutex: Any) -> bool:
+    """A thread that held the mutex at a fork does not exist in the child."""
+    if vanished := hasattr(mutex, "_at_fork_reinit") and not mutex._is_owned():
+        mutex._at_fork_reinit()
+    return vanished
+
+
+def _free_all() -> None:
+    for level in _levels:
+        if free_in_child(level.mutex):
+            level.is_held = False
+
+
+_levels: "weakref.WeakSet[_Level]" = weakref.WeakSet()
+_by_subject: "weakref.WeakValueDictionary[int, Lock]" = weakref.WeakValueDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_all)

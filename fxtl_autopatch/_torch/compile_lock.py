@@ -1,0 +1,25 @@
+"""Dynamo's own lock, for the places where torch runs Dynamo without it."""
+
+import os
+import sys
+from typing import Any
+
+from .._state.locks import Lock, free_in_child
+
+
+def _stock() -> Any:
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+
+
+class _DynamoLock(Lock):
+    def mutex(self) -> Any:
+        own = super().mutex()
+        return _stock() if own is self._level.shared.mutex else own
+
+    def is_mine(self) -> bool:
+        return (lock := _stock()) is not None and lock._is_owned()
+
+
+DYNAMO = _DynamoLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: free_in_child(_stock()))

@@ -1,0 +1,140 @@
+"""Further races on two or more GPUs, real or pretend. test_gpus.py runs each in a new process."""
+
+import dataclasses
+import faulthandler
+import os
+import sys
+import tempfile
+from functools import partial
+
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils.checkpoint import checkpoint
+
+from fxtl_autopatch._races.collecting import at_each_collection
+from fxtl_autopatch._races.harness import Counting, Gate, Worker, crossed, during, expect, scenario
+from fxtl_autopatch._races.on_device import devices, place_in_stream, together
+
+
+@dataclasses.dataclass
+class Batch:
+    tokens: torch.Tensor
+
+
+class Holder(torch.nn.Module):
+    def forward(self):
+        return self.tokens.sin()
+
+
+@scenario("recompile_limits", "ran eagerly")
+def tensors_arrive_in_any_way():
+    def on_self(x):
+        holder = Holder()
+        holder.tokens = x
+        return holder
+
+    ways = [
+        (lambda batch: batch["x"][0].sin(), lambda x: {"x": [x]}),
+        (lambda batch: batch.tokens.sin(), Batch),
+        (Holder.forward, on_self),
+    ]
+    torch._dynamo.config.accumulated_recompile_limit = 8
+    for function, wrap in ways:
+        compiled = torch.compile(function, backend=(counting := Counting()), dynamic=False)
+        for device in devices(2):
+            for size in range(2, 8):
+                compiled(wrap(torch.ones(size, device=device)))
+        expect(len(counting.runs) == 12, "a call ran eagerly")
+
+
+@scenario("recompile_limits", "stopped another")
+def one_gpu_at_its_limit():
+    counting, gate = Counting(), Gate()
+    compiled = torch.compile(lambda x: x.sin(), backend=counting, dynamic=False)
+
+    def call(device, size):
+        return compiled(torch.ones(size, device=device))
+
+    first, second = devices(2)
+    for size in range(2, 14):
+        call(first, size)
+    expect(len(counting.graphs) == 8, "the limit is not where stock has it")
+    for size in range(2, 14):
+        call(second, size)
+    expect(len(counting.graphs) == 16, "one GPU's limit stopped another")
+    compiling = torch.compile(lambda x: x.cos(), backend=Counting(gate))
+    during(gate, lambda: compiling(torch.ones(2)), partial(call, first, 20))  # it must not wait
+
+
+@scenario("current_gpu", "another GPU")
+def block_mask_on_the_current_gpu():
+    make = torch.compile(create_block_mask, backend="aot_eager")
+
+    def mask(number):
+        torch.cuda.set_device(devices()[number])
+        return make(lambda b, h, q, kv: q >= kv, None, None, 128, 128, "cuda").kv_indices.device
+
+    expect(together(mask) == devices(), "a mask came out on another GPU")
+    indexed = torch.compile(lambda x: x + torch.ones(2, device=x.device), backend=Counting())
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for device in devices():
+            with torch.cuda.device(device):
+                indexed(torch.ones(2, device=devices()[0]))
+
+
+@scenario("random_state", "rewound|stayed")
+def autotuning_draws_on_the_graphs_gpu():
+    """Inductor times this product on random inputs, padded and not."""
+    (first, second), gate = devices(2), Gate()
+    x, weight = (torch.ones(2048, n, dtype=torch.bfloat16, device=second) for n in (2048, 4099))
+    options = {"joint_custom_pre_pass": lambda graph: gate.stop()}
+    project, before = torch.compile(torch.mm, options=options), place_in_stream(second)
+
+    def draw():
+        torch.rand(4, device=first)
+        return place_in_stream(first)
+
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        reached = during(gate, partial(project, x, weight), draw)[1]
+    expect(place_in_stream(first) == reached, "the compile rewound another GPU")
+    expect(place_in_stream(second) == before, "the compile's draws stayed")
+
+
+@scenario("random_streams", "seed was lost|another dropout mask")
+def seeded_trainers_share_one_gpu():
+    def train(seed, gate):
+        def block(x):
+            gate.stop()
+            x = torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+            places.append(place_in_stream(x.device))
+            return torch.nn.functional.dropout(x).sin()
+
+        torch.manual_seed(seed)
+        places = []
+        x = torch.ones(1, 2, 8, 8, device=devices()[0], dtype=torch.bfloat16, requires_grad=True)
+        checkpoint(block, x, use_reentrant=False).sum().backward()
+        expect(places[0] == places[1], "backward used another dropout mask")
+        return places
+
+    alone = train(1, Gate()), train(2, Gate())
+    beside = crossed(*(lambda gate, seed=seed: partial(train, seed, gate) for seed in (1, 2)))
+    expect(beside == alone, "a trainer's seed was lost")
+
+
+@scenario("random_streams")
+def lone_thread_seeds_every_gpu():
+    torch.cuda.init()
+    Worker(lambda: torch.manual_seed(7)).result()
+    seeds = {generator.initial_seed() for generator in torch.cuda.default_generators}
+    expect(seeds == {7}, "a GPU was left out")
+
+
+@scenario("generator_lock", "the process died" if sys.version_info < (3, 12) else "")
+def collection_while_a_gpus_state_is_read():
+    def meanwhile():
+        faulthandler.dump_traceback_later(10, exit=True)
+        Worker(torch.cuda.default_generators[0].clone_state).result()
+        faulthandler.cancel_dump_traceback_later()
+
+    torch.cuda.init()
+    at_each_collection(lambda: (torch.cuda.get_rng_state(), [{0} for _ in range(99)]), meanwhile)

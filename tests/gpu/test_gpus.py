@@ -1,0 +1,80 @@
+"""One thread a GPU, through torch's real CUDA code."""
+
+import json
+import os
+import re
+import sys
+
+import gpus
+import pytest
+from helpers import ROOT, cli, environment, python, run
+
+from fxtl_autopatch import _races
+
+HERE = ROOT / "tests" / "gpu"
+FURTHER = re.findall(r"^@scenario.*\ndef (\w+)", (HERE / "on_gpus.py").read_text(), re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def on_gpus():
+    try:
+        return gpus.variables()
+    except gpus.NoGpus as reason:
+        (pytest.fail if os.environ.get("GPU_TESTS_MUST_RUN") else pytest.skip)(str(reason))
+
+
+@pytest.mark.parametrize("name", FURTHER)
+def test_race(on_gpus, name):
+    def race(disable):
+        variables = environment(PYTHONPATH=HERE, FXTL_DISABLE=disable, **on_gpus)
+        return _races.run_on_device(name, "cuda", "+on_gpus", environment=variables)
+
+    patched = race("")
+    assert patched["result"] == "ok", patched.get("traceback", patched["detail"])
+    stock, fault = race("1"), patched["fault"]
+    assert stock["result"] == ("fault" if fault else "ok")
+    assert re.search(fault, stock["detail"])
+
+
+def test_check_passes_with_several_gpus(on_gpus):
+    done = cli(
+        "check", "--json", "--device=cuda", "--only", *_races.ON_DEVICE, status=None, **on_gpus
+    )
+    races = json.loads(done.stdout)["races"]
+    assert [race for race in races if race["patched"]["result"] != "ok"] == []
+    on_stock = {race["patch"] for race in races if race["stock"]["result"] == "fault"}
+    assert on_stock >= {"random_state", "random_streams", "recompile_limits", "current_gpu"}
+
+
+def test_check_passes_with_one_gpu(on_gpus):
+    names = ["checkpointed_dropout", "seeded_trainers_on_gpus", "reduce_overhead_in_workers"]
+    done = cli("check", "--device=cuda", "--only", *names, CUDA_VISIBLE_DEVICES=0, **on_gpus)
+    assert done.stdout.endswith(" 0 patched.\n")
+
+
+def test_example(on_gpus):
+    options = ["--tiny", "--device=cuda", "--reentrant", "--dropout=0.1", "--lengths", "16", "24"]
+    example = ROOT / "examples/drafter_training.py"
+    # Pretend kernels compute nothing, so there the steps may differ.
+    done = run(sys.executable, example, *options, status=None if on_gpus else 0, **on_gpus)
+    assert re.search(r" 0 errors, \d+ steps that differ, 0 eager calls", done.stdout), done.stderr
+
+
+def test_differential(on_gpus):
+    command = [ROOT / "tests/whole/differential.py", "--programs=8", "--settings=gpu"]
+    assert run(sys.executable, *command, **on_gpus).stdout.endswith(" 0 that differ\n")
+
+
+def test_importing_triton_does_not_import_torch(on_gpus):
+    code = "import sys, triton; print('torch' in sys.modules, triton.runtime.Autotuner.nargs)"
+    assert python(code).stdout.startswith("False <property")
+
+
+def test_seeding_in_threads_does_not_start_cuda(on_gpus):
+    code = """
+        import threading, torch
+        thread = threading.Thread(target=lambda: (torch.manual_seed(1), torch.rand(1)))
+        thread.start(), thread.join(60)
+        print(torch.cuda.is_initialized(), torch.cuda.initial_seed())
+    """
+    assert python(code, **on_gpus).stdout == "False 1\n"
