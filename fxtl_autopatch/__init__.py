@@ -88,8 +88,9 @@ def status() -> "dict[str, dict[str, str]]":
     """Map each patch's name to its `state`, the `reason` for it, and what it `prevents`.
 
     The state is "applied", "not_needed", "disabled", "failed", or "pending" while the patch's
-    part of torch has not been imported. Opt-in patches are listed only if they are turned on. This
-    call does not import torch.
+    part of torch has not been imported. A patch to another library is "stands_aside" if that
+    library's code does not fit. Opt-in patches are listed only if they are turned on. This call
+    does not import torch.
     """
     from ._runtime import report
 

@@ -38,6 +38,7 @@ def main(words: list[str]) -> int:
         return 2
     try:
         fxtl_autopatch.assert_active()
+        apply.import_targets(libraries=True)
     except fxtl_autopatch.PatchError as error:
         print(error, file=sys.stderr)
         if "torch" not in sys.modules:

@@ -9,6 +9,7 @@ from typing import Any
 import fxtl_autopatch
 
 from .._patches import PATCHES
+from .._runtime.report import why_off
 from .environment import find_pth, package_version, why_not_loaded
 from .text import show
 
@@ -16,7 +17,8 @@ from .text import show
 def _import_torch() -> tuple[str, str] | None:
     try:
         importlib.import_module("torch")
-        fxtl_autopatch.assert_active()
+        if not why_off():
+            importlib.import_module("fxtl_autopatch._runtime.apply").import_targets(libraries=True)
     except fxtl_autopatch.PatchError:
         pass  # each patch tells its own story
     except Exception as error:
@@ -72,15 +74,15 @@ def main(*, as_json: bool) -> int:
     pth = report["pth"]
     installed = "installed" if pth["path"] else "not installed"
     show(".pth", f"{installed}, {'ran' if pth['ran'] else 'did not run'}", 16)
-    print(f"\n{'PATCH':23}{'STATE':12}PREVENTS")
+    print(f"\n{'PATCH':22}{'STATE':13}PREVENTS")
     for name, patch in report["patches"].items():
-        show(f"{name:23}{patch['state'].replace('_', ' ')}", patch["prevents"], 35)
+        show(f"{name:22}{patch['state'].replace('_', ' ')}", patch["prevents"], 35)
         if patch["reason"]:
             show("", f"({patch['reason']})", 35)
     if off := {name: patch for name, patch in report["opt_in"].items() if not patch["enabled"]}:
         print("\nOpt-in, with FXTL_ENABLE=name,name:")
     for name, patch in off.items():
-        show(f"{name:23}off", patch["prevents"], 35)
+        show(f"{name:22}off", patch["prevents"], 35)
     print("\nProtected." if report["protected"] else "\nNOT protected.")
     for problem in report["problems"]:
         show("Cause:", problem["cause"], 7)

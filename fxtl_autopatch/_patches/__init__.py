@@ -1,4 +1,4 @@
-"""The list of patches. Each lives in the module of its name, loaded when a target is imported."""
+"""The list of patches. The code of each is loaded when one of its targets is imported."""
 
 # These mend what per-thread state would break.
 _FOR_ISOLATION = ("autograd_threads", "traced_imports")
@@ -14,7 +14,7 @@ class Patch:
         needs: tuple[str, ...] = _FOR_ISOLATION,
         opt_in: bool = False,
     ) -> None:
-        self.folder = folder
+        self.folder = folder  # or "folder.module", if its module does not bear its name
         self.prevents = prevents
         self.modules = modules  # a module -> the function that patches it
         self.needs = needs  # patches without which this one would do harm
@@ -44,6 +44,10 @@ _OUTPUT = "torch._dynamo.output_graph"
 _TREES = "torch._inductor.cudagraph_trees"
 _UNPICKLER = "torch._weights_only_unpickler"
 _ONNX_FLAGS = "torch.onnx._internal.exporter._flags"
+_ONNX_CORE = "torch.onnx._internal.exporter._core"
+_AOT = "torch._functorch.aot_autograd"
+_FRONTEND = "torch._functorch._aot_autograd.frontend_utils"
+_MOD_TRACKER = "torch.distributed._tools.mod_tracker"
 _ONNX_SCRIPT = "torch.onnx._internal.torchscript_exporter.utils"
 
 # The modules that not every torch has: the first version with one, and the first without it again.
@@ -57,6 +61,9 @@ LIFETIMES: dict[str, tuple[tuple[int, int] | None, tuple[int, int] | None]] = {
     _CAPTURE: ((2, 9), None),
     _ONNX_FLAGS: ((2, 8), None),
     _ONNX_SCRIPT: ((2, 9), None),
+    _ONNX_CORE: ((2, 6), None),
+    _FRONTEND: ((2, 9), None),
+    _MOD_TRACKER: ((2, 6), None),
 }
 
 # The names are public: users write them in FXTL_DISABLE and read them from status().
@@ -126,7 +133,7 @@ PATCHES = {
             _CONVERT: "frames",
             "torch.random": "seeds",
             _UTILS: "backends",
-            "torch._functorch.aot_autograd": "aot_autograd",
+            _AOT: "aot_autograd",
             _INDUCTOR: "warm_ups",
             _TREES: "captures",
             _OUTPUT: "graphs",
@@ -170,8 +177,68 @@ PATCHES = {
     ),
     "shared_parameters": Patch(
         "compiling",
-        "a compile putting fake tensors into a shared model",
-        {"torch._functorch.aot_autograd": "apply"},
+        "a shared model holding another thread's stand-ins",
+        {
+            "torch.nn.utils.stateless": "swaps",
+            _BUILDER: "tracing",
+            "torch.onnx.utils": "onnx_mode",
+            _ONNX_SCRIPT: "onnx_mode",
+        },
+        needs=("autograd_threads",),
+    ),
+    "stale_guards": Patch(
+        "compiling",
+        "a graph keeping a value that changed as it compiled",
+        {_CONVERT: "frames", _BUILDER: "values", "torch._dynamo.guards": "guards"},
+        needs=(),
+    ),
+    "dynamo_switches": Patch(
+        "switches",
+        "fullgraph=True or skipped guards reaching other calls",
+        {_EVAL_FRAME: "apply"},
+        needs=(),
+    ),
+    "default_dtype": Patch(
+        "switches",
+        "threads that set a default dtype getting each other's",
+        {"torch": "apply"},
+    ),
+    "autocast_cache": Patch(
+        "autograd",
+        "a trainer getting no gradient beside an evaluation",
+        {"torch.amp.autocast_mode": "apply"},
+        needs=(),
+    ),
+    "dual_level": Patch(
+        "autograd",
+        "overlapping jvp calls losing their tangents",
+        {"torch._functorch.eager_transforms": "apply"},
+        needs=(),
+    ),
+    "mmap_options": Patch(
+        "loading",
+        "a load writing to its file for another thread's block",
+        {"torch.serialization": "apply"},
+    ),
+    "module_trackers": Patch(
+        "switches",
+        "module trackers seeing other threads, or going blind",
+        {
+            "torch.utils.module_tracker": "module_tracker",
+            _MOD_TRACKER: "mod_tracker",
+            _EVAL_FRAME: "compiled_flag",
+        },
+    ),
+    "collectives": Patch(
+        "switches",
+        "a collective being put off by another thread's batch",
+        {"torch.distributed.distributed_c10d": "apply"},
+        needs=("autograd_threads",),
+    ),
+    "profiler_threads": Patch(
+        "diagnostics",
+        "a second profiler killing the process (adds an error)",
+        {"torch.profiler.profiler": "apply"},
         needs=(),
     ),
     "config_patch": Patch(
@@ -253,9 +320,20 @@ PATCHES = {
         {"torch._export.non_strict_utils": "apply", _BUILDER: "see_through"},
     ),
     "export_backend_flags": Patch(
-        "export",
+        "switches.kernel_switches",
         "oneDNN and cuDNN staying off after exports overlap",
-        {"torch.export._trace": "apply"},
+        {"torch.export._trace": "export"},
+        needs=("backend_flags",),
+    ),
+    "export_attributes": Patch(
+        "export",
+        "export undoing another thread's changes to the model",
+        {
+            _AOT: "restoring",
+            _FRONTEND: "restoring",
+            "torch._functorch._aot_autograd.utils": "buffers",
+            "torch.export._trace": "turns",
+        },
         needs=(),
     ),
     "export_decompositions": Patch(
@@ -282,6 +360,7 @@ PATCHES = {
             "torch.onnx.utils": "old_script_exporter",
             _ONNX_SCRIPT: "script_exporter",
             _ONNX_FLAGS: "flag",
+            _ONNX_CORE: "dynamo_exporter",
         },
     ),
     "jit_trace": Patch(
@@ -289,11 +368,40 @@ PATCHES = {
         "overlapping jit traces losing their submodules",
         {"torch.jit._trace": "apply"},
     ),
-    "sdpa_kernel": Patch(
-        "switches",
-        "overlapping sdpa_kernel() blocks sticking",
-        {"torch.nn.attention": "apply"},
+    "jit_script": Patch(
+        "tracing",
+        "models that are scripted side by side failing",
+        {"torch.jit._script": "script", "torch.jit._recursive": "modules"},
         needs=(),
+    ),
+    "constant_names": Patch(
+        "tracing",
+        "a graph's keys depending on another thread's trace",
+        {_TRACE: "apply"},
+        needs=(),
+    ),
+    "sdpa_kernel": Patch(
+        "switches.kernel_switches",
+        "overlapping sdpa_kernel() blocks sticking",
+        {"torch.nn.attention": "attention"},
+        needs=(),
+    ),
+    "backend_flags": Patch(
+        "switches.kernel_switches",
+        "overlapping cudnn.flags() and its kin sticking",
+        {
+            "torch.backends": "assignments",
+            "torch.backends.cudnn": "flags",
+            "torch.backends.mkldnn": "flags",
+            "torch.backends.nnpack": "flags",
+        },
+        needs=(),
+    ),
+    "own_kernels": Patch(
+        "switches.kernel_switches",
+        "a recompute or compile using another thread's kernels",
+        {"torch.utils.checkpoint": "checkpoints", _CONVERT: "frames", _AOT: "graphs"},
+        needs=("autograd_threads",),
     ),
     "operator_options": Patch(
         "switches",
@@ -332,7 +440,7 @@ PATCHES = {
     "race_warnings": Patch(
         "diagnostics",
         "the races that remain going unnoticed (adds warnings)",
-        {"torch": "loads"},
+        {"torch": "apply"},
         needs=(),
     ),
     "cuda_graphs": Patch(
@@ -390,18 +498,43 @@ PATCHES = {
         opt_in=True,
     ),
     "model_loading": Patch(
-        "loading",
+        "libraries",
         "overlapping loads mixing dtypes and untying weights",
         {
+            "torch": "dtype_scopes",
             "transformers.modeling_utils": "transformers_models",
             "transformers.initialization": "transformers_initialization",
             "transformers.integrations.accelerate": "transformers_copy",
+            "transformers.integrations.hub_kernels": "transformers_kernels",
+            "transformers.monkey_patching": "transformers_classes",
             "accelerate.big_modeling": "accelerate",
             "peft.utils.integrations": "peft",
             "diffusers.models.modeling_utils": "diffusers_models",
         },
+        needs=("default_dtype",),
+    ),
+    "accelerate_state": Patch(
+        "libraries",
+        "Trainers skipping each other's optimizer steps",
+        {
+            "accelerate.state": "states",
+            "accelerate.accelerator": "accelerators",
+            "accelerate.utils.environment": "precision",
+            "accelerate.utils.dataclasses": "compiler",
+            "transformers.training_args": "arguments",
+            "transformers.trainer": "trainers",
+        },
         needs=(),
-        opt_in=True,
+    ),
+    "peft_requests": Patch(
+        "libraries",
+        "a request being answered by another one's adapter",
+        {
+            "peft.tuners.lora.model": "lora",
+            "peft.tuners.road.model": "road",
+            "peft.tuners.glora.model": "glora",
+        },
+        needs=(),
     ),
 }
 

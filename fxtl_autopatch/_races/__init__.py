@@ -16,6 +16,8 @@ AREAS = (
     "switches",
     "export",
     "loading",
+    "sharing",
+    "libraries",
     "gpu_state",
 )
 TAG = "scenario: "  # marks the lines of results, for torch may print too

@@ -1,17 +1,15 @@
 """Races with loading."""
 
-import importlib.util
 import io
-import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import mmap
+import os
+import tempfile
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from .. import RaceWarning
-from .._state import race_log
-from .harness import Gate, Skip, Work, crossed, during, expect, need, scenario
+from .harness import Gate, Work, crossed, during, expect, need, scenario
 from .work import inside
 
 
@@ -75,33 +73,13 @@ def sparse_check_beside_another_load() -> None:
     expect(verdicts == (False, True), "a load was judged by another's file")
 
 
-@scenario("model_loading", "no weights")
-def layer_built_during_empty_weights() -> None:
-    if importlib.util.find_spec("accelerate") is None:
-        raise Skip("accelerate is not installed")
-    gate, empty = Gate(), importlib.import_module("accelerate").init_empty_weights
-    layer = during(gate, inside(empty)(gate), lambda: torch.nn.Linear(2, 2))[1]
-    expect(not layer.weight.is_meta, "a bystander's layer has no weights")
-
-
-def overlapping_dtype_scopes_of_a_loader() -> None:
-    """The warning knows a loader by its module's name, so this needs no library."""
-    loader = {"__name__": "transformers.stand_in", "torch": torch}
-    set_dtype = eval("lambda dtype: torch.set_default_dtype(dtype)", loader)
-
-    @contextmanager
-    def loading() -> Iterator[None]:
-        set_dtype(torch.float64)
-        yield
-        set_dtype(torch.float32)
-
-    crossed(inside(loading), inside(loading))
-
-
-@scenario("race_warnings", "unreported")
-def overlapping_loads_are_reported() -> None:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        race_log.mode = "warn"
-        overlapping_dtype_scopes_of_a_loader()
-    expect(RaceWarning in [w.category for w in caught], "overlapping loads went unreported")
+@scenario("mmap_options", "overwritten")
+def load_beside_anothers_mmap_options() -> None:
+    options = torch.serialization.set_default_mmap_options
+    need(options, "__enter__")
+    gate = Gate()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        torch.save(torch.ones(4), path := os.path.join(folder, "checkpoint.pt"))
+        sharing = inside(lambda: options(mmap.MAP_SHARED))
+        during(gate, sharing(gate), lambda: torch.load(path, mmap=True).zero_())
+        expect(torch.load(path).all(), "a checkpoint was overwritten on disk")

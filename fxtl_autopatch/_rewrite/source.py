@@ -22,6 +22,13 @@ def last_line(code: CodeType) -> int:
     return int(max(map(max, lines)))
 
 
+def defining_module(name: str) -> ModuleType | None:
+    """torch.backends and its kin put an object with properties in their place in sys.modules."""
+    module = sys.modules.get(name)
+    is_stand_in = any(kind.__name__ == "PropModule" for kind in type(module).__mro__)
+    return vars(module)["m"] if is_stand_in else module
+
+
 class Source:
     def __init__(self, module: ModuleType, *, late: bool = False) -> None:
         self.module = module

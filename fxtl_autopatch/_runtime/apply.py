@@ -11,7 +11,7 @@ from types import ModuleType
 
 from .._errors import NotNeeded, PatchError, Unfamiliar, warn
 from .._patches import LIFETIMES, PATCHES, TARGETS
-from .._rewrite.source import Source
+from .._rewrite.source import Source, defining_module
 from .._rewrite.target import Target, Version
 from .._state import race_log
 from .._torch import skipped_frames
@@ -28,19 +28,33 @@ _seen: dict[str, ModuleType] = {}
 _applied: dict[str, list[Target]] = {name: [] for name in PATCHES}
 _not_needed: dict[str, dict[str, str]] = {name: {} for name in PATCHES}
 _off: dict[str, tuple[str, str]] = {}
+_aside: dict[str, dict[str, str]] = {name: {} for name in PATCHES}  # why, for each library
 
 
 def outcome(name: str) -> tuple[str, str]:
     """A patch's state, and the reason for it."""
     if name in _off:
         return _off[name]
-    waiting = [m for m in PATCHES[name].modules if m not in _seen and m not in _not_needed[name]]
+    modules = PATCHES[name].modules
+    waiting = [m for m in modules if m not in _seen and m not in _not_needed[name]]
+    waiting = list(dict.fromkeys(m if _in_torch(m) else _package(m) for m in waiting))
+    notes = [f"the part for {library} stands aside: {why}" for library, why in _aside[name].items()]
     if _applied[name]:
-        return "applied", f"more follows when {', '.join(waiting)} is imported" if waiting else ""
+        notes += [f"more follows when {', '.join(waiting)} is imported"] * bool(waiting)
+        return "applied", "; ".join(notes)
+    if notes:
+        return "stands_aside", "; ".join(notes)
     if waiting:
         return "pending", f"waits for {', '.join(waiting)} to be imported"
-    reasons = _not_needed[name]
-    return "not_needed", next((reasons[m] for m in PATCHES[name].modules if m in reasons), "")
+    return "not_needed", next(filter(None, map(_not_needed[name].get, modules)), "")
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _in_torch(module: str) -> bool:
+    return _package(module) == "torch"
 
 
 def applied(name: str) -> list[Target]:
@@ -60,11 +74,12 @@ def _torch_version() -> Version:
 
 def _version(module: str) -> Version:
     """Another library's code is judged by its shape alone, and must not bring in torch."""
-    return _torch_version() if module.partition(".")[0] == "torch" else (sys.maxsize, 0)
+    return _torch_version() if _in_torch(module) else (sys.maxsize, 0)
 
 
 def _active(module: str) -> list[str]:
-    return [name for name in TARGETS.get(module, ()) if name in WANTED and name not in _off]
+    names = [name for name in TARGETS.get(module, ()) if name in WANTED and name not in _off]
+    return [name for name in names if _package(module) not in _aside[name]]
 
 
 def patch(module: ModuleType, *, late: bool) -> None:
@@ -91,15 +106,16 @@ def _attempt(name: str, source: Source, run: Callable[[str, Step, Source, Versio
     """Run a step, and fail the patch if it goes wrong. Returns why it is not needed, if so."""
     module, entry = source.module.__name__, PATCHES[name]
     try:
-        code = importlib.import_module(f"fxtl_autopatch._patches.{entry.folder}.{name}")
+        path = entry.folder if "." in entry.folder else f"{entry.folder}.{name}"
+        code = importlib.import_module(f"fxtl_autopatch._patches.{path}")
         run(name, getattr(code, entry.modules[module]), source, _version(module))
     except NotNeeded as reason:
         settings.debug(f"{name}: not needed in {module}: {reason}")
         return str(reason)
     except Unfamiliar as cause:
-        _fail(name, f"{module}: {cause}")
+        _does_not_fit(name, module, f"{module}: {cause}")
     except Exception as error:
-        _fail(name, f"{module}: {type(error).__name__}: {error}")
+        _does_not_fit(name, module, f"{module}: {type(error).__name__}: {error}")
     return ""
 
 
@@ -117,6 +133,19 @@ def _run_step(name: str, step: Step, source: Source, version: Version) -> None:
             other.source.release()
         _applied[name].append(target)
     settings.debug(f"{name}: applied to {target.module.__name__}{' (late)' if source.late else ''}")
+
+
+def _does_not_fit(name: str, module: str, cause: str) -> None:
+    """Another library's new version costs only that library's part, unless it was asked for."""
+    if _in_torch(module) or name in settings.ENABLED:
+        return _fail(name, cause)
+    settings.debug(f"{name}: stands aside: {cause}")
+    with _lock:
+        _aside[name][_package(module)] = cause
+        for target in _applied[name][::-1]:
+            if _package(target.module.__name__) == _package(module):
+                _applied[name].remove(target)
+                target.undo()
 
 
 def _fail(name: str, cause: str) -> None:
@@ -174,7 +203,7 @@ def forget(module: ModuleType) -> bool:
 def catch_up() -> None:
     """Patch the targets that were imported past the finder."""
     for name in TARGETS:
-        module = sys.modules.get(name)
+        module = defining_module(name)
         # A lazily loaded module has a class of its own, and would be loaded by a mere look.
         if module is None or _seen.get(name) is module or type(module).__name__ == "_LazyModule":
             continue
@@ -182,9 +211,11 @@ def catch_up() -> None:
             patch(module, late=True)
 
 
-def import_targets() -> None:
-    """Import every target, so that no outcome is left pending."""
+def import_targets(*, libraries: bool = False) -> None:
+    """Import torch's targets, and the other libraries' if asked, so that none is left pending."""
     for module in filter(_active, TARGETS):
+        if not (libraries or _in_torch(module)):
+            continue
         try:
             importlib.import_module(module)
         except PatchError:
@@ -202,6 +233,8 @@ def rehearse() -> None:
     from .._rewrite.rehearsal import Rehearsal, outline
 
     for module in [module for module in TARGETS if module not in _seen and _active(module)]:
+        if not _in_torch(module) and settings.ENABLED.isdisjoint(_active(module)):
+            continue
         try:
             source = Source(outline(module))
         except Exception as error:
@@ -217,7 +250,7 @@ def _without(module: str, error: Exception) -> None:
     version = _torch_version()
     first, gone = LIFETIMES.get(module, (None, None))
     for name in _active(module):
-        if not module.startswith("torch"):  # a library that nobody can import has no races
+        if not _in_torch(module):  # a library that nobody can import has no races
             why = "is not installed" if missing else f"cannot be imported: {error}"
             _not_needed[name][module] = f"{module} {why}"
         elif missing and ((first and version < first) or (gone and version >= gone)):

@@ -1,5 +1,6 @@
 """The FXTL_* environment variables, read once, when torch is first imported."""
 
+import atexit
 import os
 import re
 import sys
@@ -67,6 +68,21 @@ STRICT = _switch("FXTL_STRICT")
 DEBUG = _switch("FXTL_DEBUG")
 REPORT = _switch("FXTL_REPORT")
 RACES = _races()
+
+
+def _name_late_settings() -> None:
+    """The program may be setting it for a child process, so this cannot be an error."""
+    words = patch_names(_text("FXTL_ENABLE"))
+    if late := [
+        n for n in OPT_IN if (n in words or "all" in words) and n not in ENABLED | DISABLED
+    ]:
+        warn(
+            f"FXTL_ENABLE was set after `import torch`, too late to turn on {', '.join(late)} in "
+            "this process. Set it before that import."
+        )
+
+
+atexit.register(_name_late_settings)
 
 
 def debug(message: str) -> None:

@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from . import holds, jobs
@@ -24,6 +24,10 @@ Method = Callable[..., Any]
 block_sources: list[Callable[[dict[object, tuple[Any, ...]]], None]] = []
 # Something with a `joined()` context manager, in which this thread's tasks are to run.
 lender = Slot(None)
+# A function that makes a context manager, in which this thread's helpers are to run.
+surroundings = Slot(None)
+# Each is called with a helper that this thread has joined, or whose result it has taken.
+after_waiting: list[Callable[[Job], None]] = []
 
 
 class Listener:
@@ -45,6 +49,12 @@ class Listener:
 listener = Listener()
 
 
+def _waited_for(helper: Job) -> None:
+    listener.waited_for(helper)
+    for function in after_waiting:
+        function(helper)
+
+
 @contextmanager
 def lent(values: Values) -> Iterator[None]:
     """Work with a helper's copy of another thread's values."""
@@ -61,6 +71,7 @@ class Handover:
     def __init__(self, *, only_worker: bool = False) -> None:
         listener.handing_over()
         self.boss, self.lender, self.thread_id = current_job(), lender.get(), get_ident()
+        self.surroundings = surroundings.get()
         self.boss.shorten_line()
         Handovers.count += 1
         self.number, self.settled = Handovers.count, self.boss.settled
@@ -85,16 +96,17 @@ class Handover:
             _switch_to(task)
             listener.task_begins(task, previous)
             task.settled = self.number
-            if self.lender is None:
+            if self.lender is None and self.surroundings is None:
                 return function(*args, **kwargs)
-            with self.lender.joined():
+            joined = self.lender.joined() if self.lender else nullcontext()
+            with joined, (self.surroundings or nullcontext)():
                 return function(*args, **kwargs)
         finally:
             _end_task(task, only_worker=self.only_worker)
 
     def taken(self) -> None:
         if self.task is not None and self.task.returned:
-            listener.waited_for(self.task)
+            _waited_for(self.task)
 
 
 def _switch_to(job: Job) -> None:
@@ -120,17 +132,32 @@ def _start(stock: Method) -> Method:
         for wrappers in (SUBMITS, WAITS):
             wrappers.cover_new_modules()  # a pool starts threads before it runs anything
         if thread.ident is None:
-            jobs.of_thread[thread] = Handover().job_on(thread)
+            handover = Handover()
+            job = jobs.of_thread[thread] = handover.job_on(thread)
+            if handover.surroundings and not job.is_on_a_pool():
+                _surround_run(thread, handover.surroundings)
         return stock(thread, *args, **kwargs)
 
     return start
+
+
+def _surround_run(thread: threading.Thread, context: Method) -> None:
+    stock = thread.run
+
+    def run() -> None:
+        take_back()
+        with context():
+            stock()
+
+    make, take_back = holds.assignment(thread, "run", run)
+    make()
 
 
 def _join(stock: Method) -> Method:
     def join(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
         result = stock(thread, *args, **kwargs)
         if (job := jobs.of_thread.get(thread)) is not None and job.has_ended():
-            listener.waited_for(job)
+            _waited_for(job)
         return result
 
     return join
@@ -184,7 +211,7 @@ def _finish_unseen(stock: Method) -> Method:
         unseen = job.stream and not job.is_task and future not in _pending
         if unseen and job.is_on_a_pool(("concurrent.futures.thread",)):
             _end_task(job, only_worker=True)
-            _pending.setdefault(future, lambda: listener.waited_for(job))
+            _pending.setdefault(future, lambda: _waited_for(job))
         return stock(future, *args, **kwargs)
 
     return finish
@@ -201,7 +228,7 @@ def _ready(stock: Method) -> Method:
         elif not result._cache.keys() - {result._job}:  # the pool has no other work
             for job in map(jobs.of_thread.get, threading.enumerate()):
                 if job and not job.is_task and job.is_on_a_pool(("multiprocessing.pool",)):
-                    listener.waited_for(job)
+                    _waited_for(job)
         return answer
 
     return ready
@@ -212,7 +239,7 @@ def _report(stock: Method) -> Method:
 
     def report(worker: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
         if (job := jobs.of_thread.get(worker)) and job.boss is None:
-            listener.waited_for(job)
+            _waited_for(job)
         return stock(worker, *args, **kwargs)
 
     return report
@@ -286,11 +313,20 @@ WAITS = Wrappers(
 )
 
 
+FOR_GOOD = "for good"  # a holder that never lets go
+_for_good = False
+
+
 def follow_helpers(holder: object) -> None:
-    STARTS.hold(holder)
-    SUBMITS.hold(holder)
+    """Once FOR_GOOD holds the wrappers, this takes no lock and costs next to nothing."""
+    global _for_good
+    if not _for_good:
+        STARTS.hold(holder)
+        SUBMITS.hold(holder)
+        _for_good = _for_good or holder is FOR_GOOD
 
 
 def stop_following(holder: object) -> None:
-    STARTS.release(holder)
-    SUBMITS.release(holder)
+    if not _for_good:
+        STARTS.release(holder)
+        SUBMITS.release(holder)

@@ -29,7 +29,11 @@ def hold(key: Hashable, holder: object, prepare: Callable[[], Change]) -> None:
         else:
             make, take_back = prepare()
             _held[key] = {holder: get_ident()}, take_back
-            make()
+            try:
+                make()
+            except Exception:
+                del _held[key]
+                raise
 
 
 def release(key: Hashable, holder: object) -> None:

@@ -13,6 +13,11 @@ from typing import Any
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio.")
 
 
+def started_by(thread: threading.Thread | None) -> str:
+    """The module that defines the thread's target, or else the thread's class."""
+    return str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", ""))
+
+
 class Handovers:
     count = 0  # how many threads and tasks have been seen to start; it serves as a clock
 
@@ -24,6 +29,7 @@ class Job:
     returned = False  # whether it is a task that is over
     stream: Any = None  # its own random stream, if it has one
     gpus: Any = None  # the GPUs' side of its streams, once it has seeded
+    dtype: Any = None  # a default dtype that it has set, and could not make the process's
     taken = 0  # its number, once someone has gone on with its stream
     leaves: Any = None  # the stream that whoever takes this task's result goes on with
 
@@ -48,10 +54,7 @@ class Job:
         return thread is None or (thread.ident is not None and not thread.is_alive())
 
     def is_on_a_pool(self, pools: tuple[str, ...] = _POOLS) -> bool:
-        """Whether its thread's target, or else that thread's class, is a standard pool's."""
-        thread = self.thread
-        start = getattr(thread, "_target", None) or type(thread)
-        return str(getattr(start, "__module__", "")).startswith(pools)
+        return started_by(self.thread).startswith(pools)
 
     def line(self) -> Iterator["Job"]:
         """This job, its boss, and so on up to the main thread."""

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .._torch.callers import called_by_user
 from . import holds
-from .slots import Slot
-from .threads import current
+from .blocks import Switch
 
 # The id of each dispatcher, and what tells the function that it stands for in this thread.
 _dispatchers: dict[int, Callable[[], Any]] = {}
@@ -19,6 +19,11 @@ _dispatchers: dict[int, Callable[[], Any]] = {}
 def behind(value: Any) -> Any:
     """The function that this thread would reach through `value`, if that is a dispatcher."""
     return _dispatchers[id(value)]() if id(value) in _dispatchers else value
+
+
+def original(value: Any) -> Any:
+    """The function that `value` has taken the place of, if it is a dispatcher."""
+    return value.__wrapped__ if id(value) in _dispatchers else value
 
 
 def heed_properties(kind: Any) -> None:
@@ -31,10 +36,13 @@ def heed_properties(kind: Any) -> None:
 
 
 class _View:
-    """Reads like the module. An assignment is this thread's own, until it is taken back."""
+    """Reads like the module. An assignment is a block, which ends when the old value is put back.
+
+    A library's assignment also reaches the helpers that the thread starts meanwhile.
+    """
 
     _module: Any
-    _slots: dict[str, Slot]
+    _slots: dict[str, Switch]
 
     def __init__(self, module: Any) -> None:
         vars(self).update(_module=module, _slots={})
@@ -48,18 +56,24 @@ class _View:
         return own or self._shared(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        slot, key, holder = self._slots.setdefault(name, Slot()), self._key(name), id(current())
-        if value is self._shared(name):
-            slot.set(None)
-            holds.release(key, (holder, name))
-        else:
-            holds.hold(key, (holder, name), functools.partial(self._prepare, name))
-            slot.set(value)
+        slot, key, value = self._slots.setdefault(name, Switch()), self._key(name), original(value)
+        value = None if value is self._shared(name) else value
+        if (block := slot.own_block()) is None:
+            if value is slot.get():
+                return
+            block = slot.open()
+            block.ends_at = block.shared
+            holds.hold(key, block, functools.partial(self._prepare, name))
+            if called_by_user():
+                block.hand_to_helpers()
+        elif value is None or value is block.ends_at:
+            block.close()
+            holds.release(key, block)
+        block.shared = value
 
     def _shared(self, name: str) -> Any:
         namespace = vars(self._module)
-        value = namespace[name] if name in namespace else getattr(self._module, name)
-        return value.__wrapped__ if id(value) in _dispatchers else value
+        return original(namespace[name] if name in namespace else getattr(self._module, name))
 
     def _key(self, name: str) -> Any:
         raise NotImplementedError
@@ -92,11 +106,16 @@ def _with_properties(view: _View) -> type:
             lambda module: vars(module).__delitem__(name),
         )
 
-    members: dict[str, Any] = {n: member(n) for n in vars(view._module) if n[0] != "_"}
+    names = [name for name in vars(view._module) if name[0] != "_"]
+    return module_class(type(view._module), {name: member(name) for name in names})
+
+
+def module_class(base: type, properties: dict[str, property]) -> type:
+    """A class for a module, which has these properties in place of its plain attributes."""
+    members: dict[str, Any] = {**properties, "_fxtl_base": base, "__module__": base.__module__}
     # cloudpickle and dill know modules by their exact type.
     members["__reduce__"] = lambda module: (importlib.import_module, (module.__name__,))
-    members["_fxtl_base"] = base = type(view._module)
-    heed_properties(kind := type("module", (base,), members))
+    heed_properties(kind := type(base.__name__, (base,), members))
     return kind
 
 
@@ -124,7 +143,7 @@ class _ByDispatcher(_View):
 
 # Always the same object, so that a guard on it goes on passing.
 @functools.cache
-def _dispatcher(slot: Slot, original: Callable[..., Any]) -> Callable[..., Any]:
+def _dispatcher(slot: Switch, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         return (slot.get() or original)(*args, **kwargs)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .jobs import MAIN, Job, job_of
+from .jobs import MAIN, Job, job_of, started_by
 
 Values = dict[object, Any]
 
@@ -32,6 +32,18 @@ def this_thread() -> threading.Thread | None:
     """None if `threading` did not start it. current_thread() would register a dummy for good."""
     thread = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
     return None if isinstance(thread, threading._DummyThread) else thread
+
+
+# Threads that these modules start draw progress bars or move bytes, and never compute.
+_NEVER_COMPUTE = ("tqdm.", "rich.", "multiprocessing.queues", "torch.utils.data.")
+
+
+def has_company() -> bool:
+    """Whether a second thread could be using torch. Bold patches sleep while this is false."""
+    if not (others := _thread._count()):
+        return this_thread() is None
+    running = list(threading._active.values())  # type: ignore[attr-defined]
+    return others > sum(started_by(thread).startswith(_NEVER_COMPUTE) for thread in running)
 
 
 class _FirstUse:

@@ -11,7 +11,7 @@ _RELAYS = (
     "fxtl_autopatch._patches",
     "fxtl_autopatch._streams",
     "fxtl_autopatch._state",
-    __name__,
+    "fxtl_autopatch._torch",
 )
 # Torch's test cases open blocks around a user's tests.
 _FIXTURES = ("torch.testing", "torch._dynamo.test", "torch._inductor.test")

@@ -14,7 +14,7 @@ def _stock() -> Any:
 class _DynamoLock(Lock):
     def mutex(self) -> Any:
         own = super().mutex()
-        return _stock() if own is self._level.shared.mutex else own
+        return (_stock() or own) if own is self._level.shared.mutex else own
 
     def is_mine(self) -> bool:
         return (lock := _stock()) is not None and lock._is_owned()

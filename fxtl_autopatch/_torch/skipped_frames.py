@@ -15,7 +15,8 @@ from .._rewrite.functions import nested_code, reachable_functions
 _HOME = os.path.dirname(os.path.dirname(__file__))
 # Not `_races`, whose functions are there to be compiled.
 _FOLDERS = ("_patches", "_streams", "_rewrite", "_runtime", "_state", "_torch")
-_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in _FOLDERS)
+# Dynamo traces the code in `_traced` as part of a caller, but does not compile it by itself.
+_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in (*_FOLDERS, "_traced"))
 
 _hidden: set[str] = set()
 

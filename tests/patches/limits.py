@@ -1,9 +1,8 @@
 """Races that the package does not fix. docs/limits.md has a section for each."""
 
 import inspect
-import random
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from math import sqrt
 from queue import SimpleQueue
 from typing import Any
@@ -18,7 +17,6 @@ from fxtl_autopatch._races.harness import (
     NESTED,
     TIMEOUT,
     Counting,
-    Enough,
     Gate,
     Skip,
     Worker,
@@ -29,8 +27,8 @@ from fxtl_autopatch._races.harness import (
     same,
     scenario,
 )
-from fxtl_autopatch._races.switches import two_graphs
-from fxtl_autopatch._races.work import Net, X, inside, warm
+from fxtl_autopatch._races.sharing import attend, default_dtype, only, pausing_between_graphs
+from fxtl_autopatch._races.work import X, inside, warm
 
 LIMIT = "(limit)"
 
@@ -78,30 +76,6 @@ def anomaly_detection_during_compile() -> None:
     expect(not during(gate, work.aot_trace(gate), torch.is_anomaly_enabled)[1], "it is on")
 
 
-@scenario(LIMIT, "fake parameter")
-def shared_model_during_export() -> None:
-    gate = Gate()
-    net = Net(gate)
-    weight = net.linear.weight
-    exporting = lambda: torch.export.export(net, (X,), strict=False)  # noqa: E731
-    expect(during(gate, exporting, lambda: net.linear.weight)[1] is weight, "a fake parameter")
-
-
-@scenario(LIMIT, "a draw was repeated")
-def python_draw_during_a_failed_compile() -> None:
-    gate = Gate()
-
-    def backend(graph: Any, inputs: Any) -> None:
-        gate.stop()
-        raise Enough
-
-    def compiling() -> None:
-        with suppress(Enough):
-            torch.compile(lambda t: t + 1, backend=backend)(X)
-
-    expect(during(gate, compiling, random.random)[1] != random.random(), "a draw was repeated")
-
-
 @scenario(LIMIT, f"compiled again|{NESTED}|{FOREIGN_TRACER}")
 def imported_math_during_symbolic_trace() -> None:
     gate = Gate()
@@ -125,45 +99,6 @@ def warm_call_during_default_device() -> None:
     during(gate, inside(default_device)(gate), warm())
 
 
-def _pausing_between_graphs(gate: Gate, after: Any, **options: Any) -> Any:
-    pause = torch.compiler.disable(gate.stop)
-
-    def function(t: Any) -> Any:
-        t = t.sin()
-        pause()
-        return after(t)
-
-    return torch.compile(function, **options)
-
-
-@scenario(LIMIT, "stale")
-def guard_skipping_during_a_call() -> None:
-    set_stance, gain = need(torch.compiler, "set_stance"), [2]
-
-    def scaling(gate: Gate) -> Any:
-        compiled = _pausing_between_graphs(gate, lambda t: t * gain[0], backend="eager")
-        compiled(X)
-        gain[0] = 5
-        return lambda: compiled(X)
-
-    def skipping(gate: Gate) -> Any:
-        call = work.running(gate)
-
-        def run() -> None:
-            with set_stance(skip_guard_eval_unsafe=True):
-                call()
-
-        return run
-
-    expect(same(crossed(scaling, skipping)[0], X.sin() * 5), "the result is stale")
-
-
-@scenario(LIMIT, "ran eagerly")
-def graph_break_during_fullgraph_call() -> None:
-    gate = Gate()
-    during(gate, work.running(gate, fullgraph=True), warm(two_graphs))
-
-
 @scenario(LIMIT, "not reused")
 def isolated_call_during_compiled_call() -> None:
     if "isolate_recompiles" not in inspect.signature(torch.compile).parameters:
@@ -172,7 +107,7 @@ def isolated_call_during_compiled_call() -> None:
 
     def isolated(gate: Gate) -> Any:
         options = {"backend": counting, "isolate_recompiles": True}
-        compiled = _pausing_between_graphs(gate, torch.cos, **options)
+        compiled = pausing_between_graphs(gate, torch.cos, **options)
         compiled(X)
         return lambda: compiled(X)
 
@@ -201,39 +136,76 @@ def warm_call_just_before_a_stance_is_entered():
 
 
 @scenario(LIMIT, "another thread's dtype")
-def overlapping_default_dtypes():
-    @contextmanager
-    def doubles():
-        torch.set_default_dtype(torch.float64)
-        yield
-        torch.set_default_dtype(torch.float32)
-
+def layer_built_beside_a_dtype_scope():
     gate = Gate()
-    layer = during(gate, inside(doubles)(gate), lambda: torch.nn.Linear(2, 2))[1]
+    doubles = inside(lambda: default_dtype(torch.float64))
+    layer = during(gate, doubles(gate), lambda: torch.nn.Linear(2, 2))[1]
     expect(layer.weight.dtype == torch.float32, "a layer got another thread's dtype")
 
 
+@scenario(LIMIT, "the model's own weights")
+def functional_call_hands_its_layer_to_a_server():
+    layer = torch.nn.Linear(4, 4, bias=False)
+    ask = _server(int, lambda: layer(X))
+    model = torch.nn.Sequential(layer)
+    model.forward = ask
+    result = torch.func.functional_call(model, {"0.weight": torch.zeros(4, 4)}, ())
+    expect(not result.any(), "the server used the model's own weights")
+
+
+@scenario(LIMIT, "No available kernel|No viable backend")
+def attention_beside_another_kernel_choice():
+    gate, x = Gate(), torch.ones(4, 8)  # which the flash kernel cannot take
+    during(gate, only("FLASH_ATTENTION")(gate), lambda: attend(x))
+
+
+@scenario(LIMIT, "Nested forward mode AD")
+def overlapping_dual_levels():
+    level = inside(torch.autograd.forward_ad.dual_level)
+    crossed(level, level)
+
+
+@scenario(LIMIT, "cannot be nested|allow_mutation_on_saved_tensors")
+def overlapping_allow_mutation_blocks():
+    allowing = inside(torch.autograd.graph.allow_mutation_on_saved_tensors)
+    crossed(allowing, allowing)
+
+
+@scenario(LIMIT, "already set by previous")
+def overlapping_loads_with_a_process_group():
+    from torch.distributed._shard.api import load_with_process_group
+
+    loading = inside(lambda: load_with_process_group(object()))
+    crossed(loading, loading)
+
+
 @scenario(LIMIT, "stayed off")
-def overlapping_backend_flags():
-    switched_off = inside(lambda: torch.backends.cudnn.flags(enabled=False))
+def overlapping_opt_einsum_flags():
+    flags = torch.backends.opt_einsum
+    flags.m.enabled = True  # as it is where opt_einsum is installed
+    flags.m.is_available = lambda: True
+    switched_off = inside(lambda: flags.flags(enabled=False))
     crossed(switched_off, switched_off)
-    expect(torch.backends.cudnn.enabled, "cuDNN stayed off")
+    expect(flags.m.enabled, "opt_einsum stayed off")
 
 
-@scenario(LIMIT, "cached cast")
-def evaluation_beside_training_under_autocast():
-    layer, gate = torch.nn.Linear(4, 4), Gate()
+@scenario(LIMIT, "another thread's compiler|FX to symbolically")
+def backward_beside_compiled_autograd():
+    autograd, gate, graphs = torch._dynamo.compiled_autograd, Gate(), []
+    enable = getattr(autograd, "_enable", None) or autograd.enable
+    x = X.clone().requires_grad_()
+    compiling = inside(lambda: enable(lambda graph: graphs.append(graph) or graph))
+    during(gate, compiling(gate), lambda: x.sin().sum().backward())
+    expect(same(x.grad, X.cos()), "the gradient is wrong")
+    expect(not graphs, "a backward went through another thread's compiler")
 
-    def evaluate():
-        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-            layer(X)
-            gate.stop()
 
-    def train():
-        with torch.autocast("cpu", torch.bfloat16):
-            return layer(X).requires_grad
+@scenario(LIMIT, "guaranteed_datapipes_determinism")
+def datapipe_beside_guaranteed_determinism():
+    from torch.utils.data import IterDataPipe, guaranteed_datapipes_determinism, non_deterministic
 
-    expect(during(gate, evaluate, train)[1], "another thread's cached cast was used")
+    gate, pipe = Gate(), non_deterministic(type("Pipe", (IterDataPipe,), {}))
+    during(gate, inside(guaranteed_datapipes_determinism)(gate), pipe)
 
 
 @scenario(LIMIT, "different metadata|different number")

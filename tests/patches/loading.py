@@ -1,28 +1,15 @@
 """Further races with loading. Those for model_loading use the real libraries."""
 
-import importlib
 import io
 import tempfile
-import threading
 
 import torch
 from torch import nn
 
-from fxtl_autopatch._races.harness import Gate, Skip, crossed, during, expect, scenario
+from fxtl_autopatch._races.harness import Gate, crossed, during, expect, scenario
+from fxtl_autopatch._races.libraries import library, own, stop_at_own_gate
 from fxtl_autopatch._races.loading import allowing_settings, loads_settings
 from fxtl_autopatch._races.work import Net, X, inside
-
-building = threading.local()
-
-
-def library(name):
-    if torch.__version__ < "2.6" or importlib.util.find_spec(name) is None:
-        raise Skip(f"{name} is not installed, or needs a newer torch")
-    return importlib.import_module(name)
-
-
-def stop_while_building():
-    getattr(building, "gate", Gate(armed=False)).stop()
 
 
 def tiny_transformer():
@@ -37,7 +24,7 @@ def tiny_transformer():
 
         def __init__(self, config):
             super().__init__(config)
-            stop_while_building()
+            stop_at_own_gate()
             self.table, self.head = nn.Embedding(8, 4), nn.Linear(4, 8, bias=False)
             self.post_init()
 
@@ -57,7 +44,7 @@ def tiny_diffuser():
         @diffusers.configuration_utils.register_to_config
         def __init__(self, width=4):
             super().__init__()
-            stop_while_building()
+            stop_at_own_gate()
             self.table = nn.Embedding(8, width)
             self.register_buffer("made", torch.ones(1), persistent=False)
 
@@ -70,7 +57,7 @@ def loader(make):
 
     def loading(dtype):
         def load(gate):
-            building.gate = gate
+            own.gate = gate
             return type(model).from_pretrained(folder.name, **{option: dtype})
 
         return lambda gate: lambda: load(gate)

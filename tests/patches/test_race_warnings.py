@@ -4,12 +4,12 @@ import json
 import re
 
 import pytest
-from helpers import ROOT, last_json, needs_transformers, python
+from helpers import last_json, python
 
 OVERLAP = """
 import json, fxtl_autopatch
-from fxtl_autopatch._races.loading import overlapping_dtype_scopes_of_a_loader
-overlapping_dtype_scopes_of_a_loader()
+from fxtl_autopatch._races.sharing import conflicting_kernel_choices
+conflicting_kernel_choices()
 print(json.dumps(fxtl_autopatch.report()))
 """
 
@@ -20,31 +20,33 @@ def test_one_warning_for_a_kind_even_with_warnings_as_errors(setting, warnings):
     said = [line for line in done.stderr.splitlines() if "RaceWarning:" in line]
     assert len(said) == warnings
     for line in said:
-        assert re.search(r":\d+ \(threads: Thread-\d+, Thread-\d+.*dtype", line)
+        assert re.search(r"work.py:\d+ \(threads: Thread-\d+, Thread-\d+.*sdpa_kernel", line)
     (race,) = last_json(done)["races"]
-    assert race["kind"] == "overlapping model loads"
+    assert race["kind"] == "conflicting kernel choices"
 
 
 def test_races_can_raise():
     error = python(OVERLAP, FXTL_RACES=" Raise ", status=1).stderr.splitlines()[-1]
-    assert error.startswith("fxtl_autopatch.RaceWarning: fxtl_autopatch: overlapping model")
+    assert error.startswith("fxtl_autopatch.RaceWarning: fxtl_autopatch: conflicting kernel")
 
 
-@needs_transformers
-@pytest.mark.parametrize(("enabled", "races"), [("", 1), ("model_loading", 0)])
-def test_overlapping_loads(enabled, races):
+def test_equal_or_nested_choices_are_no_race():
     code = """
-        import json, torch, fxtl_autopatch
-        from patches.loading import Gate, crossed, loader, tiny_transformer
-        loading = loader(tiny_transformer)
-        loading(torch.float16)(Gate())()
-        assert not fxtl_autopatch.report()["races"]
-        crossed(loading(torch.float16), loading(torch.float32))
-        print(json.dumps(fxtl_autopatch.report()))
+        import fxtl_autopatch
+        from fxtl_autopatch._races.sharing import Gate, attention, crossed, only
+        from fxtl_autopatch._races.harness import Worker
+        crossed(only("MATH"), only("MATH"))
+        with attention.sdpa_kernel(attention.SDPBackend.MATH):
+            Worker(only("FLASH_ATTENTION")(Gate(armed=False))).result()
+        print(fxtl_autopatch.report()["races"])
     """
-    done = python(code, FXTL_ENABLE=enabled, PYTHONPATH=ROOT / "tests")
-    assert len(last_json(done)["races"]) == done.stderr.count("FXTL_ENABLE=model_loading") == races
-    assert all("loading.py:" in race["where"] for race in last_json(done)["races"])
+    assert python(code, FXTL_RACES="raise").stdout == "[]\n"
+
+
+def test_a_late_fxtl_enable_is_named():
+    code = "import os, torch; os.environ['FXTL_ENABLE'] = 'thread_seeds'"
+    assert "FXTL_ENABLE was set after `import torch`" in python(code).stderr
+    assert python(code, FXTL_ENABLE="all").stderr == ""
 
 
 def test_the_report_counts_only_where_threads_meet():

@@ -18,7 +18,7 @@ from fxtl_autopatch._patches import PATCHES
 from fxtl_autopatch._races.harness import SCENARIOS
 
 FILES = "tracing compiling switches export autograd seeds streams loading gpu alone interruptions"
-FILES += " limits"
+FILES += " sharing dtypes libraries limits"
 EXTRA = [f"patches.{name}" for name in FILES.split()]
 for module in [*(f"{_races.__name__}.{area}" for area in _races.AREAS), *EXTRA]:
     importlib.import_module(module)
@@ -26,16 +26,16 @@ for module in [*(f"{_races.__name__}.{area}" for area in _races.AREAS), *EXTRA]:
 OPT_IN = [name for name, patch in PATCHES.items() if patch.opt_in]
 # The limits that only some versions have.
 HAS_LIMIT = {
-    "graph_break_during_fullgraph_call": (2, 11) <= TORCH < (2, 15),
-    "python_draw_during_a_failed_compile": TORCH >= (2, 12),
     "isolated_call_during_compiled_call": TORCH < (2, 15),
-    "guard_skipping_during_a_call": (2, 6) < TORCH < (2, 15),
-    "evaluation_beside_training_under_autocast": TORCH < (2, 11),
     "direct_get_state_during_a_collection": sys.version_info < (3, 12),
 }
-# Stock PyTorch passes these. They make the very calls of commoner programs, which random_streams
-# cures.
-GIVE_WAY = ["seeded_server_expects_the_main_threads_seed", "checkpoint_gets_its_mask_from_a_server"]
+# Stock PyTorch passes these. They make the very calls of commoner programs, which a patch cures.
+GIVE_WAY = {
+    "seeded_server_expects_the_main_threads_seed": "random_streams",
+    "checkpoint_gets_its_mask_from_a_server": "random_streams",
+    "functional_call_hands_its_layer_to_a_server": "shared_parameters",
+}
+NEED_THE_NEWEST = ["sentence_transformers_loaded_side_by_side"]
 # These two patches mend faults that the others would bring in.
 MEND_OUR_OWN = {
     "autograd_threads": "lost its caller's state",
@@ -180,8 +180,8 @@ def test_limit_is_there_and_is_stocks_too(results, name):
     assert on_stock == (name not in GIVE_WAY) or not expected
 
 
-def test_the_programs_that_give_way_are_right_without_random_streams(stand_in_built):
-    rows = run_scenarios(GIVE_WAY, FXTL_DISABLE="random_streams")
+def test_the_programs_that_give_way_are_right_without_the_patch(stand_in_built):
+    rows = run_scenarios(list(GIVE_WAY), FXTL_DISABLE=",".join(GIVE_WAY.values()))
     assert [row["detail"] for row in rows.values() if row["result"] != "ok"] == []
 
 
@@ -194,13 +194,16 @@ def test_each_limit_is_documented():
     "OLDER_LIBRARIES" not in os.environ,
     reason="the matrix installs them beside one torch",
 )
-def test_model_loading_with_older_libraries():
+def test_older_libraries(results):
     path = os.pathsep.join([os.environ["OLDER_LIBRARIES"], str(ROOT / "tests")])
-    names = about("model_loading")
+    patches = "model_loading", "accelerate_state", "peft_requests"
+    names = [name for name in about(*patches) if name not in NEED_THE_NEWEST]
     stock = run_scenarios(names, FXTL_DISABLE="1", PYTHONPATH=path)
-    patched = run_scenarios(names, FXTL_ENABLE="model_loading", FXTL_STRICT="1", PYTHONPATH=path)
-    assert [name for name in names if not has_its_fault(stock[name])] == []
-    assert [row["detail"] for row in patched.values() if row["result"] != "ok"] == []
+    patched = run_scenarios(names, FXTL_ENABLE=",".join(patches), FXTL_STRICT="1", PYTHONPATH=path)
+    assert [
+        name for name in names if SCENARIOS[name].fault and not has_its_fault(stock[name])
+    ] == []
+    assert [row["traceback"] for row in patched.values() if row["result"] != "ok"] == []
 
 
 @needs_stand_in

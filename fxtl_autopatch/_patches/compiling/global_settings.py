@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from ..._rewrite.edits import prologue, require, substitute, within, wrap_body
+from ..._rewrite.edits import prologue, require, substitute, surround, within, wrap_body
 from ..._rewrite.target import Target
 from ..._state.namespaces import BUILTINS
 from ..._state.slots import Slot, Tally
 from ..._state.threads import get_ident
+from ..._torch.kernel_choices import others_have_chosen
 from . import anomaly_detection
 
 # Each setter's setting, and the function and arguments that repeat its call.
@@ -78,7 +79,9 @@ class Watch:
 
     def restoring(self, setting: str, setter: Callable[..., object]) -> Callable[..., object]:
         if setting not in self.foreign:
-            return setter
+            # What the compile saved may be the precision of another thread's `flags()` block.
+            unsafe = setting == "precision" and others_have_chosen()
+            return (lambda *args: None) if unsafe else setter
 
         def repeat(*args: object, **kwargs: object) -> None:
             _left_alone.meetings += 1
@@ -141,7 +144,10 @@ def apply(target: Target) -> None:
         for setter, (setting, call) in setters.items():
             note = f"if not _fxtl_in_dynamo(): _fxtl_note({setting}, {call})"
             argument = call.replace("=", ", ").split(", ")[-1]
-            module.edit(setter, require(argument), prologue(note))
+            # default_dtype.py may keep a call from reaching C++, and then it is not to be repeated.
+            in_cpp = surround("_C._set_default_dtype(d)", by=f"{note}\nBODY")
+            edit = in_cpp if setter == "set_default_dtype" else prologue(note)
+            module.edit(setter, require(argument), edit)
     target.count(_left_alone)
 
 

@@ -1,55 +1,76 @@
-"""AOTAutograd traces a graph by swapping fake tensors into the layers that the graph calls.
+"""Export, AOTAutograd and `functional_call` swap other tensors into the user's own model.
 
-Those are the user's own layers wherever Dynamo does not inline them, as on torch 2.4. Another
-thread that runs the model meanwhile computes with the fakes. Now they go into shallow copies.
+Another thread that runs, trains or saves the model meanwhile gets those tensors, and its updates
+are lost when the old ones come back. The TorchScript ONNX exporter does the same to `training`.
+Beside other threads, each now works on a view of the model that only it and its helpers see.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from ..._errors import NotNeeded
+from ..._rewrite.edits import prologue, within, wrap_body
 from ..._rewrite.target import Target
+from ..._state.threads import has_company
+from ..._torch.compile_lock import DYNAMO
+from ..._torch.module_views import Table, copies, own_view
+
+# Dynamo, where it traces `functional_call`, is to see only torch's code.
+_ON_A_VIEW = """
+if torch.compiler.is_dynamo_compiling():
+    BODY
+else:
+    with _fxtl_swapping(module, parameters_and_buffers):
+        BODY
+"""
+# In these, torch's own layers keep tensors that they derive from their parameters in each call.
+_DERIVED = ("_flat_weights", "_flat_weight_refs", "weight")
 
 
-def _layers(module: Any) -> list[Any]:
-    return [inner for inner in module.modules() if not isinstance(inner, torch.fx.GraphModule)]
+def _swapping(model: Any, tensors: Any) -> AbstractContextManager[None]:
+    if not has_company() or not isinstance(model, torch.nn.Module):
+        return nullcontext()
+    modules = dict(torch.nn.Module.named_modules(model, remove_duplicate=False))
+    distinct = {id(module): module for module in modules.values()}.values()
+    swapped = [(modules.get(path), name) for path, _, name in (n.rpartition(".") for n in tensors)]
+    attributes = [
+        (module, name, type(module))
+        for module, name in (*swapped, *((m, name) for m in distinct for name in _DERIVED))
+        if module is not None and name in vars(module) and not hasattr(type(module), name)
+    ]
+    return own_view(distinct, attributes)
 
 
-def _is_plain(layer: Any) -> bool:
-    """Whether nothing in the layer can lead back from a copy to the original."""
-    custom = "forward" in vars(layer) or layer._forward_hooks or layer._forward_pre_hooks
-    return type(layer).__module__.startswith("torch.nn.") and not custom
+def swaps(target: Target) -> None:
+    target.edit("_reparametrize_module", wrap_body(_ON_A_VIEW), swapping=_swapping)
+    target.declare("Module._parameters and _buffers", "are per-thread dicts during a swap")
+    target.count(copies)
 
 
-def _twin(module: Any, twins: dict[int, Any]) -> Any:
-    if module is None or not _layers(module):
-        return module
-    if id(module) not in twins:
-        if isinstance(module, torch.fx.GraphModule):
-            module.code  # noqa: B018 (a lazy one must make its code before it shares its class)
-        twins[id(module)] = twin = object.__new__(type(module))
-        vars(twin).update(
-            vars(module),
-            _parameters=module._parameters.copy(),
-            _buffers=module._buffers.copy(),
-            _modules={name: _twin(child, twins) for name, child in module._modules.items()},
-        )
-    return twins[id(module)]
+def _plain(value: Any) -> Any:
+    return value.show_to_guards() if type(value) is Table else value
 
 
-def _on_a_twin(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def create_functional_call(mod: Any, *args: Any, **kwargs: Any) -> Any:
-        # Export asks for `store_orig_mod`, and goes on to tell modules by their identity.
-        ours = isinstance(mod, torch.fx.GraphModule) and not kwargs.get("store_orig_mod")
-        if ours and all(map(_is_plain, _layers(mod))):
-            mod = _twin(mod, {})
-        return stock(mod, *args, **kwargs)
-
-    return create_functional_call
+def tracing(target: Target) -> None:
+    target.edit("VariableBuilder.__call__", prologue("value = _fxtl_plain(value)"), plain=_plain)
 
 
-def apply(target: Target) -> None:
-    target.replace("create_functional_call", _on_a_twin)
+@contextmanager
+def _own_mode(model: Any) -> Iterator[None]:
+    if not has_company() or not isinstance(model, torch.nn.Module):
+        yield
+        return
+    flags = [(module, "training", torch.nn.Module) for module in model.modules()]
+    # No compile may meet the descriptor on nn.Module, for it would break its graph there for good.
+    with DYNAMO.mutex(), DYNAMO.held(), own_view((), flags):
+        yield
+
+
+def onnx_mode(target: Target) -> None:
+    if not target.source.mentions("def _export"):
+        raise NotNeeded("the exporter has moved to a package of its own")
+    target.edit("_export", within("_fxtl_own_mode(model)"), own_mode=_own_mode)
+    target.declare("torch.nn.Module.training", "is a descriptor during a TorchScript ONNX export")

@@ -10,7 +10,7 @@ from ..._rewrite.target import Target
 from ..._state.locks import Lock
 from ..._state.slots import Slot
 
-_lock = Lock()
+_lock, _translating = Lock(), Lock()
 
 
 def flag(target: Target) -> None:
@@ -39,3 +39,9 @@ def package(target: Target) -> None:
 def question(target: Target) -> None:
     edit = substitute("GLOBALS.in_onnx_export", by="HERE and not _fxtl_elsewhere()")
     target.edit("is_in_onnx_export", edit, elsewhere=_lock.is_held_elsewhere)
+
+
+def dynamo_exporter(target: Target) -> None:
+    """It keeps the graph that it is building in globals, its own and onnxscript's."""
+    target.edit("_exported_program_to_onnx_program", locked("_fxtl_turns"), turns=_translating)
+    target.count(_translating)

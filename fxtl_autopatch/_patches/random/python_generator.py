@@ -1,9 +1,8 @@
 """Python's generator, on the versions that restore it from C++.
 
-C++ saves it before Dynamo's frame callback, rewinds it afterwards, and then files the code that the
-callback returned. The rewind cannot be left out. Beside other threads the compile draws from a
-copy, so if the generator has moved, they moved it, and the first look at that code brings it
-forward again.
+C++ saves it before Dynamo's frame callback, and calls `random.setstate` afterwards. Beside other
+threads the compile draws from a copy, so there is nothing of its own to undo, and that one call
+does nothing.
 """
 
 import random
@@ -11,42 +10,21 @@ from typing import Any
 
 from ..._rewrite.edits import wrap_body
 from ..._rewrite.target import Target
+from ..._state.namespaces import view_of
 from ..._streams.routing import others_exist
 
-
-class _Callback:
-    def __enter__(self) -> "_Callback":
-        self._saved, self._result = random.getstate() if others_exist() else None, None
-        return self
-
-    def returns(self, result: Any) -> Any:
-        self._result = result
-        return result
-
-    def __exit__(self, *error: object) -> None:
-        result: Any = self._result
-        compiled = self._saved is not None and getattr(result, "guarded_code", None)
-        if compiled and (state := random.getstate()) != self._saved:
-            result.guarded_code = _GuardedCode(result.guarded_code, state)
+_RANDOM = view_of(random)
 
 
-class _GuardedCode:
-    def __init__(self, real: object, state: Any) -> None:
-        self._real, self._state = real, state
+def _skip_next_rewind() -> None:
+    def setstate(state: Any) -> None:
+        _RANDOM.setstate = stock
 
-    def __getattr__(self, name: str) -> Any:
-        if self._state is not None:
-            random.setstate(self._state)
-            self._state = None
-        return getattr(self._real, name)
+    if others_exist():
+        stock, _RANDOM.setstate = _RANDOM.setstate, setstate
 
 
 def apply(target: Target) -> None:
-    target.edit(
-        "CatchErrorsWrapper.__call__",
-        wrap_body(
-            "with _fxtl_Callback() as _fxtl_callback: BODY",
-            returning="_fxtl_callback.returns(HERE)",
-        ),
-        Callback=_Callback,
-    )
+    edit = wrap_body("try:\n    BODY\nfinally:\n    _fxtl_skip_next_rewind()")
+    target.edit("CatchErrorsWrapper.__call__", edit, skip_next_rewind=_skip_next_rewind)
+    target.declare("random.setstate", "is a dispatching function at the end of a compile")

@@ -128,7 +128,7 @@ def _assigning(config: Any, key: str) -> Iterator[None]:
         if thread is not None and (config, key) not in patched:
             _record(config, key)
             if current_job() is not MAIN:
-                helpers.follow_helpers(__name__)
+                helpers.follow_helpers(helpers.FOR_GOOD)
 
 
 @contextmanager

@@ -10,19 +10,19 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._errors import Unfamiliar
-from ..._rewrite.edits import substitute, wrap_body
+from ..._rewrite.edits import prologue, substitute, surround, wrap_body
 from ..._rewrite.target import Target
 from ..._state.helpers import SUBMITS
 from ..._state.slots import Slot
 from ..._state.threads import helper_lookups
-from .helper_threads import Trace, values_of_new_thread
+from .helper_threads import Trace, note_argument, values_of_new_thread
 from .module_methods import MethodPatch, is_routed, routers_for
 from .wrapped_functions import FunctionPatch, Wrappers
 
 _AS_A_TRACE = """
 _fxtl_trace = _fxtl_Trace(self)
 try:
-    _fxtl_trace.begin()
+    _fxtl_trace.begin(root)
     BODY
 finally:
     _fxtl_trace.end()
@@ -59,7 +59,10 @@ def apply(target: Target) -> None:
     target.replace("_Patcher.patch", recording)
     # make_fx shows user code no Proxy, so fx.wrap's wrappers would only break others' guards.
     only_users = substitute("_patch_wrapped_functions()", by="_fxtl_trace.by_user and HERE")
-    target.edit("Tracer.trace", only_users, wrap_body(_AS_A_TRACE), Trace=Trace)
+    again = "_fxtl_trace.checked(HERE, root, lambda: Tracer.trace(self, root, concrete_args))"
+    checked = surround("return self.graph", by="BODY", returning=again)
+    target.edit("Tracer.trace", only_users, checked, wrap_body(_AS_A_TRACE), Trace=Trace)
+    target.edit("Tracer.create_arg", prologue("_fxtl_note(self, a)"), note=note_argument)
     # Both pick functions by id(), and must not be misled by another thread's wrappers.
     originals = substitute("frame_dict.items", "m.__dict__.items", by="_fxtl_originals(HERE)")
     for function in ("_autowrap_check", "Tracer.__init__"):

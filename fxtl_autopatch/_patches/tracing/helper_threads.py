@@ -7,7 +7,7 @@ is given one of the trace's Proxies. Only a user's trace has any: make_fx shows 
 import gc
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from threading import Thread
@@ -20,6 +20,7 @@ from ..._state.slots import Slot, copy_for_helper
 from ..._state.threads import Values, current, local
 
 _traces: dict[int, "Trace"] = {}  # by the id of the tracer
+enrolled = Slot(())  # the values of the threads that are to take part in this thread's trace
 
 
 class Trace:
@@ -27,11 +28,14 @@ class Trace:
         self._tracer, self._values = id(tracer), current()
         self._helpers: dict[int, tuple[Values, Values]] = {}  # their values, and how they began
         self._outer = helpers.lender.get()
+        self._strangers: dict[int, Values] = {}  # unknown threads that have given it a tensor
+        self._attributes: set[str] = set()
         proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
         self.by_user = not isinstance(tracer, getattr(proxy_tensor, "PythonKeyTracer", ()))
 
-    def begin(self) -> None:
+    def begin(self, root: Any) -> None:
         if self.by_user:
+            self._attributes = set(getattr(root, "__dict__", ()))
             helpers.lender.set(self)
             _traces[self._tracer] = self
             with suppress(RuntimeError):  # no executor can be imported once Python is shutting down
@@ -49,6 +53,20 @@ class Trace:
                     if type(key) is Slot and values.get(key) is value:
                         del values[key]
 
+    def checked(self, graph: Any, root: Any, trace_again: Callable[[], Any]) -> Any:
+        """A stranger's tensor may come from a real parameter, which must not become a constant.
+        So the trace is repeated, and this time those threads see Proxies for parameters."""
+        if not self._strangers or enrolled.get() or not isinstance(root, torch.nn.Module):
+            return graph
+        for name in vars(root).keys() - self._attributes:
+            if name.startswith("_tensor_constant"):
+                delattr(root, name)
+        try:
+            enrolled.set(tuple(self._strangers.values()))
+            return trace_again()
+        finally:
+            enrolled.set(())
+
     def values_for_helper(self) -> Values:
         values = copy_for_helper(self._values)
         self._helpers[id(values)] = values, values.copy()
@@ -65,6 +83,13 @@ class Trace:
                 yield
         finally:
             del self._helpers[id(values)]
+
+
+def note_argument(tracer: object, value: object) -> None:
+    if type(value) is torch.Tensor and (trace := _traces.get(id(tracer))):
+        values = current()
+        if values is not trace._values and id(values) not in trace._helpers:
+            trace._strangers[id(values)] = values
 
 
 def values_of_new_thread(thread: Thread | None) -> Values | None:

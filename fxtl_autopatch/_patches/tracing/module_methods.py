@@ -19,7 +19,7 @@ from ..._rewrite.target import Target
 from ..._state import holds
 from ..._state.slots import Slot
 from ..._state.threads import Local, local
-from .helper_threads import trace_of
+from .helper_threads import enrolled, trace_of
 
 # Dynamo folds the first test to a constant, and so never sees, or guards on, the rest. The second
 # lets most calls from other threads by without calling any Python.
@@ -121,9 +121,13 @@ class MethodPatch:
             self.outer, self.active = self.router.patch.get(), True
         self.router.patch.set(self)
         holds.hold(self.router, self, self.router.prepare)
+        for values in enrolled.get():
+            values[self.router.patch] = self
 
     def revert(self) -> None:
         self.active = False
+        for values in enrolled.get():
+            values.pop(self.router.patch, None)
         # Torch reverts a patcher's records oldest first, so those under this one may be gone.
         patch = local.values.get(self.router.patch)
         while patch is not None and not patch.active:

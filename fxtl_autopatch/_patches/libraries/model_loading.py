@@ -1,11 +1,13 @@
 """Loading models with transformers, diffusers, accelerate and peft.
 
-A load changes the default dtype, which is process-wide in C++, so loads queue. It also swaps
-functions of torch's and of its own classes for ones that skip work or build on the meta device.
-Now only the thread that swapped a function reaches the replacement.
+A load swaps functions of torch's and of its own classes for ones that skip work or build on the
+meta device. Now only the thread that swapped a function, and its helpers, reach the replacement.
+A load also sets the default dtype, as Lightning's true precisions do, which default_dtype.py keeps
+to that thread. So loads do not wait for each other.
 """
 
 import builtins
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -13,11 +15,12 @@ from ..._errors import NotNeeded
 from ..._rewrite.edits import locked, substitute
 from ..._rewrite.target import Target
 from ..._state.locks import Lock
-from ..._state.namespaces import view_of
+from ..._state.namespaces import original, view_of
 from ..._state.slots import Slot
 from ..._state.threads import Local
 
-_loads = Lock()
+_DTYPE_SCOPES = ("transformers", "diffusers", "lightning", "lightning_fabric", "pytorch_lightning")
+_class_swaps = Lock()
 _peft_marks = Local()
 
 _OWN_VIEW = substitute(
@@ -41,28 +44,47 @@ def _swapping(target: Target, *functions: str) -> None:
     )
 
 
-def _queueing(target: Target, *methods: str) -> None:
-    for method in methods:
-        target.edit(method, locked("_fxtl_loads"), loads=_loads)
+def _real_initialisers(target: Target) -> None:
+    """A library that is imported during another thread's load finds dispatchers in nn.init."""
+    if type(table := target.get("TORCH_INIT_FUNCTIONS")) is dict:
+        table.update({name: original(function) for name, function in table.items()})
 
 
 def _defines(target: Target, function: str) -> bool:
     return bool(target.source.mentions(f"def {function}"))
 
 
+def dtype_scopes(target: Target) -> None:
+    from ..switches.default_dtype import LIBRARIES
+
+    target.change(partial(LIBRARIES.update, _DTYPE_SCOPES), LIBRARIES.clear)
+
+
 def transformers_models(target: Target) -> None:
-    _queueing(target, "PreTrainedModel.from_pretrained", "PreTrainedModel._from_config")
+    flags = {"_is_quantized": False, "_is_ds_init_called": False, "_init_weights": True}
+    target.isolate({name: Slot(value) for name, value in flags.items() if target.has(name)})
     if _defines(target, "no_init_weights"):  # later in transformers.initialization
         _swapping(target, "no_init_weights")
-        target.isolate({"_init_weights": Slot(True)})
-    if _defines(target, "restore_default_dtype"):  # a decorator, which reads the dtype first
-        target.edit("restore_default_dtype", locked("_fxtl_loads", of="_wrapper"))
-    target.count(_loads)
+        _real_initialisers(target)
+
+
+def transformers_kernels(target: Target) -> None:
+    """One load's permission to run kernels from any repository must not reach another load."""
+    if not target.has("ALLOW_ALL_KERNELS"):
+        raise NotNeeded("transformers has no switch for untrusted kernels")
+    target.isolate({"ALLOW_ALL_KERNELS": Slot(False)})
+
+
+def transformers_classes(target: Target) -> None:
+    """A load that replaces some of the library's classes waits for another that does."""
+    lock = "_fxtl_turns if mapping or (mapping is None and get_patch_mapping()) else _fxtl_Lock()"
+    target.edit("apply_patches", locked(lock), turns=_class_swaps, Lock=Lock)
 
 
 def transformers_initialization(target: Target) -> None:
     newer = ("no_tie_weights", "guard_torch_init_functions", "meta_device_safe_creation_ops")
     _swapping(target, "no_init_weights", *(f for f in newer if _defines(target, f)))
+    _real_initialisers(target)
 
 
 def transformers_copy(target: Target) -> None:
@@ -82,5 +104,5 @@ def peft(target: Target) -> None:
 
 
 def diffusers_models(target: Target) -> None:
-    _queueing(target, "ModelMixin.from_pretrained")
     _swapping(target, "no_init_weights")
+    _real_initialisers(target)

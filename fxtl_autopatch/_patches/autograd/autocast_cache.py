@@ -1,0 +1,38 @@
+"""Autocast's cache of cast weights, which all threads share before torch 2.11.
+
+A trainer finds the casts that an evaluating thread made under `no_grad`, and gets no gradient. Once
+two threads have been under autocast at the same time, each new block casts afresh.
+"""
+
+import torch
+
+from ..._errors import NotNeeded
+from ..._rewrite.edits import surround
+from ..._rewrite.target import Target
+from ..._state.slots import Tally
+from ..._state.threads import get_ident, owner
+
+_inside: dict[int, int] = {}  # the threads under autocast, and the id of whom each works for
+_overlaps = Tally()
+
+
+def _entered() -> None:
+    if not _overlaps.meetings:
+        _inside[get_ident()] = id(owner())
+        _overlaps.meetings += len(set(_inside.values())) > 1
+    if _overlaps.meetings:
+        torch.set_autocast_cache_enabled(False)  # for this thread, until the block ends
+
+
+def _left() -> None:
+    _inside.pop(get_ident(), None)
+
+
+def apply(target: Target) -> None:
+    if target.version >= (2, 11):
+        raise NotNeeded("PyTorch keeps this per thread itself")
+    entering = surround("torch.set_autocast_cache_enabled()", by="BODY\n_fxtl_entered()")
+    target.edit("autocast.__enter__", entering, entered=_entered)
+    leaving = surround("torch.clear_autocast_cache()", by="BODY\n_fxtl_left()")
+    target.edit("autocast.__exit__", leaving, left=_left)
+    target.count(_overlaps)

@@ -1,0 +1,170 @@
+"""accelerate keeps the state of its Accelerator in three dicts for the whole process.
+
+Trainers in threads then skip each other's optimizer steps, and new TrainingArguments empty the
+state of one that is running. Now a set of those dicts is a Home. A thread goes on with the one that
+it finds, as on stock, unless another running thread is using it: then it makes its own. An
+Accelerator takes its Home along to the thread that uses it.
+"""
+
+import threading
+import weakref
+from functools import partial
+from typing import Any
+
+from ..._errors import NotNeeded
+from ..._rewrite.edits import prologue, substitute, wrap_body
+from ..._rewrite.target import Target
+from ..._state import holds
+from ..._state.slots import Slot, Tally
+from ..._state.threads import owner
+from .environment import ENVIRONMENT
+
+Dicts = dict[str, dict[str, Any]]  # by the name of the class whose instances share each
+_CLASSES = ("PartialState", "AcceleratorState", "GradientState")
+_PREPARING = ("prepare", "prepare_model", "prepare_data_loader", "prepare_optimizer")
+_USES = (*_PREPARING, "prepare_scheduler", "accumulate", "backward", "gather_for_metrics")
+
+
+class Home:
+    def __init__(self, dicts: Dicts) -> None:
+        self.dicts = dicts
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # threads
+        self.accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.changes = 0  # how often it has been reset, or has had an Accelerator built on it
+        self.process_state: dict[str, Any] = {}  # its PartialState, before its user changed that
+
+    def is_used_by_another(self) -> bool:
+        """The main thread is always alive, so it counts only while it has an Accelerator."""
+        return any(
+            thread is not owner()
+            and thread.is_alive()
+            and (thread is not threading.main_thread() or self.accelerators)
+            for thread in list(self.users)
+        )
+
+
+class _Built:
+    """An Accelerator's state as it was when that was built."""
+
+    def __init__(self, home: Home) -> None:
+        self.home, self.changes, self.builder = home, home.changes, id(owner())
+        self.dicts = _copied(home.dicts)
+
+
+_newest = Home({})
+_own = Slot(None)
+_built: "weakref.WeakKeyDictionary[Any, _Built]" = weakref.WeakKeyDictionary()
+_kept_apart = Tally()
+
+
+def _copied(dicts: Dicts) -> Dicts:
+    return {
+        kind: {key: value[:] if type(value) is list else value for key, value in state.items()}
+        for kind, state in dicts.items()
+    }
+
+
+def _home() -> Home:
+    return _own.get() or _newest
+
+
+def _move_in(home: Home) -> None:
+    _own.set(home)
+    if (thread := owner()) is not None:
+        home.users.add(thread)
+
+
+def _before_a_change(accelerator: Any = None) -> Home:
+    global _newest
+    with holds.lock:
+        home = _home()
+        if home.is_used_by_another():
+            _kept_apart.meetings += 1
+            home.users.discard(owner())
+            inherited = {"PartialState": home.process_state.copy()}
+            home = Home({kind: {} for kind in _CLASSES} | inherited)
+        if owner() not in home.users:
+            home.process_state = home.dicts["PartialState"].copy()
+        if accelerator is not None:
+            home.accelerators.add(accelerator)
+        home.changes += 1
+        _move_in(home)
+        _newest = home
+        return home
+
+
+def _has_been_built(accelerator: Any) -> None:
+    _built[accelerator] = _Built(_home())
+
+
+def _using(accelerator: Any) -> None:
+    if (built := _built.get(accelerator)) is None:
+        return
+    if _own.get() is built.home and built.changes == built.home.changes:
+        return
+    with holds.lock:
+        home = built.home
+        is_shared = built.changes != home.changes or len(home.accelerators) > 1
+        if is_shared and built.builder != id(owner()) and owner() not in home.users:
+            _kept_apart.meetings += 1
+            _take_along(accelerator, built)
+        _move_in(built.home)
+
+
+def _take_along(accelerator: Any, built: _Built) -> None:
+    """It was built beside others, to be used in this thread. Give it the state that it began with,
+    and so also what it has prepared."""
+    old, new = built.home, Home(built.dicts)
+    old.accelerators.discard(accelerator)
+    new.accelerators.add(accelerator)
+    built.home, built.changes, built.dicts = new, new.changes, _copied(built.dicts)
+    prepared = (*accelerator._optimizers, *accelerator._schedulers, *accelerator._dataloaders)
+    for holder in (accelerator, *prepared):
+        for state in list(vars(holder).values()):
+            kind = type(state).__name__
+            if kind in _CLASSES and vars(state) is old.dicts[kind]:
+                state.__dict__ = new.dicts[kind]
+
+
+class _SharedState:
+    def __init__(self, kind: str, stock: object) -> None:
+        self.kind = kind
+
+    def __get__(self, state: Any, owner: object = None) -> dict[str, Any]:
+        """An object that is in use stays with its own dict."""
+        return (state is not None and vars(state)) or _home().dicts[self.kind]
+
+
+def states(target: Target) -> None:
+    stock = {kind: target.get(f"{kind}._shared_state") for kind in _CLASSES}
+    if isinstance(vars(target.get("PartialState"))["_shared_state"], threading.local):
+        raise NotNeeded("accelerate keeps its state per thread itself on XLA")
+    target.change(lambda: _newest.dicts.update(stock), lambda: None)
+    for kind in _CLASSES:
+        target.replace(f"{kind}._shared_state", partial(_SharedState, kind))
+        target.edit(f"{kind}._reset_state", prologue("_fxtl_change()"), change=_before_a_change)
+    target.count(_kept_apart)
+
+
+def accelerators(target: Target) -> None:
+    building = wrap_body("_fxtl_change(self)\nBODY\n_fxtl_built(self)")
+    target.edit("Accelerator.__init__", building, change=_before_a_change, built=_has_been_built)
+    using = prologue("if not torch.compiler.is_dynamo_compiling(): _fxtl_using(self)")
+    for method in _USES:
+        target.edit(f"Accelerator.{method}", using, using=_using)
+
+
+def trainers(target: Target) -> None:
+    for method in ("train", "evaluate", "predict"):
+        using = prologue("_fxtl_using(getattr(self, 'accelerator', self))")
+        target.edit(f"Trainer.{method}", using, using=_using)
+
+
+def _own_environment(function: str, target: Target) -> None:
+    edit = substitute("os.environ", by="_fxtl_environment")
+    target.edit(function, edit, environment=ENVIRONMENT)
+
+
+arguments = partial(_own_environment, "TrainingArguments.__post_init__")
+precision = partial(_own_environment, "parse_choice_from_env")
+compiler = partial(_own_environment, "TorchDynamoPlugin.__post_init__")

@@ -1,0 +1,221 @@
+"""The switches that choose kernels. C++ has one of each for the whole process.
+
+`sdpa_kernel`, `cudnn.flags` and their kin save a switch, set it and restore it. Each such block is
+now a Choice, which has a claim on the switches that it sets. The newest claim holds, and the value
+from outside all blocks comes back when the last one ends. While no two threads' blocks overlap,
+torch's own restore runs. Nothing here takes a lock, for a finalizer could run while it is held.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from .._state import helpers
+from .._state.blocks import Block, Switch
+from .._state.slots import Tally
+from .._state.threads import get_ident
+
+Key = tuple[Any, ...]  # the name of a setter in torch._C, and the arguments before the value
+
+overlaps = Tally()
+# Each is called when a user's block takes a switch from another thread's, with that block.
+on_conflict: list[Callable[["Choice"], None]] = []
+_open: list["Choice"] = []
+_claims: dict[Key, list["_Claim"]] = {}  # oldest first
+_innermost = Switch(None)
+
+
+@functools.cache
+def _getter_name(setter: str) -> str:
+    name = re.sub(r"^_set_sdp_use_(\w+)", r"_get_\1_sdp_enabled", setter)
+    return name.replace("_set_", "_get_").replace("_setter", "_getter")
+
+
+def _read(key: Key) -> Any:
+    return getattr(torch._C, _getter_name(key[0]))(*key[1:])
+
+
+def _write(key: Key, value: Any, **options: Any) -> Any:
+    return getattr(torch._C, key[0])(*key[1:], value, **options)
+
+
+class _Claim:
+    def __init__(self, choice: "Choice", key: Key, value: Any) -> None:
+        self.choice, self.key, self.value = choice, key, value
+        # Overlapping claims share this list. Its first item was read before any of them wrote.
+        self.outside: list[Any] = []
+        self.rivals = _claims.setdefault(key, [])
+
+    def register(self) -> None:
+        self.rivals.append(self)
+        self.outside = self.rivals[0].outside
+        if not self.outside:
+            self.outside.append(_read(self.key))
+
+    def _wanted(self) -> Any:
+        values = [claim.value for claim in self.rivals[:] if not claim.choice.is_leaving]
+        return values[-1] if values else self.outside[0]
+
+    def hand_back(self) -> None:
+        """Write again if another thread came or went while this one wrote."""
+        written = self
+        while self.outside and (wanted := self._wanted()) is not written:
+            if (written := wanted) is not None:  # the value of a switch that this build lacks
+                _write(self.key, wanted)
+
+
+class Choice:
+    """Surrounds a generator of torch's, with `body()` around its `yield`."""
+
+    def __init__(self, *, by_user: bool = False) -> None:
+        self.by_user, self.thread, self.outer = by_user, get_ident(), _innermost.get()
+        self.claims: dict[Key, _Claim] = {}
+        self.is_entering, self.is_leaving, self.has_overlapped = True, False, False
+        self._block: Block | None = None
+
+    def __enter__(self) -> "Choice":
+        if self.by_user:
+            helpers.follow_helpers(helpers.FOR_GOOD)
+        self._block = _innermost.open(by_user=self.by_user, value=self)
+        _open.append(self)
+        if any(other.claims and other.thread != self.thread for other in _open[:]):
+            self.has_overlapped = True
+        return self
+
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        self.is_entering = False
+        try:
+            yield
+        finally:
+            self.thread, self.is_leaving = get_ident(), True  # a generator may end in any thread
+            if self._block is not None:
+                self._block.resume()
+
+    def __exit__(self, *error: object) -> None:
+        self.is_leaving = True
+        overlaps.meetings += self.has_overlapped and bool(self.claims)
+        try:
+            for claim in self.claims.values() if self.has_overlapped else ():
+                claim.hand_back()
+        finally:
+            for claim in self.claims.values():
+                with suppress(ValueError):  # an interrupt came before it was registered
+                    claim.rivals.remove(claim)
+            _open.remove(self)
+            if self._block is not None:
+                self._block.close()
+
+    def claim(self, key: Key, value: Any) -> None:
+        if key not in self.claims:
+            self.claims[key] = _Claim(self, key, value)
+            self.claims[key].register()
+        self.claims[key].value = value
+        if self.by_user and on_conflict and self.has_overlapped:
+            for rival in self.claims[key].rivals[:]:
+                other = rival.choice
+                if other.by_user and rival.value != value and other not in _own_choices():
+                    on_conflict[0](other)
+
+
+def _own_choices() -> Iterator[Choice]:
+    """The open blocks that this thread sees, innermost first."""
+    choice = _innermost.get()
+    while choice is not None:
+        if not choice.is_leaving:
+            yield choice
+        choice = choice.outer
+
+
+def _own_claim(key: Key) -> _Claim | None:
+    return next((c.claims[key] for c in _own_choices() if key in c.claims), None)
+
+
+def _outside(key: Key) -> list[Any]:
+    return next((claim.outside for claim in _claims.get(key, [])[:] if claim.outside), [])
+
+
+def _own_value(key: Key) -> Any:
+    if (claim := _own_claim(key)) is not None:
+        return claim.value
+    return outside[0] if (outside := _outside(key)) else _read(key)
+
+
+def _set(name: str, *args: Any, **options: Any) -> Any:
+    key, value = (name, *args[:-1]), args[-1]
+    if not _open:
+        return _write(key, value, **options)
+    own, thread = _innermost.get(), get_ident()
+    own = own if own is not None and own.thread == thread else None
+    if own and own.is_leaving and own.has_overlapped:
+        return None  # what torch saved may have been another thread's choice
+    for other in _open[:]:
+        if other.thread != thread:
+            other.has_overlapped = True
+    if own and own.is_entering:
+        own.claim(key, value)
+    elif own and own.is_leaving:
+        pass
+    elif (claim := _own_claim(key)) is not None:
+        claim.value = value
+    elif outside := _outside(key):  # an assignment, which is to outlast other threads' blocks
+        outside[0] = value
+    return _write(key, value, **options)
+
+
+class _Bindings:
+    """Takes the place of `torch._C` or `torch.backends.cuda` in the code that sets switches."""
+
+    def __getattr__(self, name: str) -> Any:
+        found: Any
+        if kernel := re.fullmatch(r"enable_(\w+)_sdp", name):
+            found = functools.partial(_set, f"_set_sdp_use_{kernel[1]}")
+        elif kernel := re.fullmatch(r"(?:_get_)?(\w+)_sdp_enabled", name):
+            # Dynamo writes what it reads here into a graph, as the value to restore.
+            found = functools.partial(_own_value, (f"_set_sdp_use_{kernel[1]}",))
+        elif "_set_" in name:
+            found = functools.partial(_set, name)
+        else:
+            return getattr(torch._C, name)
+        return vars(self).setdefault(name, found)
+
+    def instead_of(self, setter: Any) -> Any:
+        """For a setter of torch._C that torch has stored."""
+        name = getattr(setter, "__name__", "")
+        return getattr(self, name) if getattr(torch._C, name, None) is setter else setter
+
+
+BINDINGS = _Bindings()
+
+
+@contextmanager
+def own_kernels() -> Iterator[None]:
+    """Choose what this thread would have alone, over the blocks that other threads have open."""
+    own = list(_own_choices())
+    keys = {
+        key: None
+        for other in _open[:]
+        if other not in own
+        for key in list(other.claims)
+        if "sdp" in key[0] or key[0].endswith("_enabled")  # the rest change only the rounding
+    }
+    values = {key: _own_value(key) for key in keys}
+    with Choice() as choice:
+        for key, value in values.items():
+            choice.has_overlapped = True
+            _set(*key, value)
+        with choice.body():
+            yield
+
+
+def any_block_is_open() -> bool:
+    return bool(_open)
+
+
+def others_have_chosen() -> bool:
+    """Whether another thread has had a block open since this one's innermost block began."""
+    return any(choice.has_overlapped for choice in list(_own_choices())[:1])

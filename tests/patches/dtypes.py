@@ -1,0 +1,121 @@
+"""A default dtype that is imitated must give what the real one gives."""
+
+import numpy
+import torch
+from torch import nn
+
+from fxtl_autopatch._races.harness import Gate, Worker, during, expect, scenario, start
+from fxtl_autopatch._races.sharing import default_dtype
+from fxtl_autopatch._races.work import inside
+
+EXPRESSIONS = """
+torch.empty(2).zero_(); torch.zeros(2); torch.ones(2, dtype=torch.float32); torch.eye(2)
+torch.rand(2, generator=seeded()); torch.randn(2, generator=seeded())
+torch.normal(0.0, 1.0, (2,), generator=seeded()); torch.linspace(0, 1, 7); torch.hann_window(5)
+torch.tensor([0.1]); torch.tensor([1]); torch.tensor([[1, 0.1]]); torch.as_tensor(0.1)
+torch.tensor(numpy.ones(2, "float32")); torch.tensor([torch.ones((), dtype=torch.float32)])
+torch.full((2,), 0.1); torch.full((2,), 1); torch.arange(0, 1, 0.3); torch.arange(3)
+whole / 7; 7 / whole; whole * 0.1; 0.1 - whole; whole // 2; whole + whole; 1.5 ** torch.arange(3)
+whole.sqrt(); torch.log(whole); whole.float(); whole.to(torch.float32); whole.clamp(max=1000.5)
+torch.where(whole > 1000, 0.1, 0.2); torch.where(whole > 1000, whole, 0); whole.float() * 0.1
+torch.Tensor(2, 3).zero_(); torch.Tensor([0.1]); torch.Tensor(); torch.FloatTensor([0.1])
+nn.LayerNorm(2).weight; nn.BatchNorm1d(2).running_var
+torch.zeros(1, dtype=torch.get_default_dtype())
+torch.zeros(1).to(torch.empty(1, device="meta").dtype); in_helper(lambda: torch.tensor([0.1]))
+torch.compile(compiled, backend="aot_eager", fullgraph=True)(whole)
+"""
+
+
+def compiled(whole):
+    return whole / 7 + torch.ones(3) + torch.tensor(0.5) + whole.to(torch.get_default_dtype())
+
+
+def evaluate():
+    names = {
+        **globals(),
+        "numpy": numpy,
+        "nn": nn,
+        "whole": torch.arange(1000, 1003),
+        "seeded": lambda: torch.Generator().manual_seed(0),
+        "in_helper": lambda work: Worker(work).result(),
+    }
+    found = {}
+    for text in filter(None, map(str.strip, EXPRESSIONS.replace("\n", ";").split(";"))):
+        value = eval(text, names)
+        found[text] = value.dtype, value.tolist()
+    return found
+
+
+def _imitation_is_exact(dtype):
+    def scoped():
+        with default_dtype(dtype):
+            gate.stop()
+            return evaluate()
+
+    gate = Gate(armed=False)
+    wanted = scoped()
+    first, gate = Gate(), Gate()
+    holder = start(inside(lambda: default_dtype(torch.float32))(first), first)
+    worker = start(scoped, gate)
+    expect(torch.ones(1).dtype == torch.float32, "the first thread got another's dtype")
+    gate.opened.set()
+    found = worker.result()
+    first.opened.set()
+    holder.result()
+    wrong = {text: (found[text], wanted[text]) for text in wanted if found[text] != wanted[text]}
+    expect(not wrong, f"the imitation differs: {wrong}")
+    expect("__init__" not in vars(torch.Tensor), "the imitation was left in place")
+
+
+for _dtype in (torch.bfloat16, torch.float64):
+    scenario("default_dtype", "another's dtype", name=f"imitation_of_{str(_dtype)[6:]}")(
+        lambda dtype=_dtype: _imitation_is_exact(dtype)
+    )
+
+
+@scenario("default_dtype", "another's dtype")
+def scope_that_ends_under_an_equal_one():
+    def first():
+        with default_dtype(torch.float64):
+            gate.stop()
+        return torch.ones(1).dtype
+
+    def second():
+        with default_dtype(torch.float64):
+            gate.opened.set()
+            return worker.result(), torch.ones(1).dtype
+
+    gate = Gate()
+    worker = start(first, gate)
+    expect(second() == (torch.float32, torch.float64), "a thread got another's dtype")
+    expect(torch.ones(1).dtype == torch.float32, "another's dtype stayed")
+
+
+@scenario("(alone)")
+def bare_calls_still_set_the_dtype_for_everyone():
+    def made():
+        return torch.ones(1).dtype, Worker(lambda: torch.ones(1).dtype).result()
+
+    Worker(lambda: torch.set_default_dtype(torch.float16)).result()
+    found = [made()]
+    torch.set_default_dtype(torch.float64)
+    found.append(made())
+    Worker(lambda: torch.set_default_dtype(torch.bfloat16)).result()
+    return *found, made()
+
+
+@scenario("default_dtype")
+def compile_ends_beside_an_imitation():
+    from fxtl_autopatch._races.work import backend
+
+    def other():
+        torch.set_default_dtype(torch.float64)
+        gate.opened.set()
+        compiling.result()
+        return Worker(int).result()
+
+    torch.set_default_dtype(torch.float32)
+    gate, last = Gate(), Gate()
+    compiling = start(backend(gate), gate)
+    found = during(last, lambda: (other(), last.stop()), lambda: torch.ones(1).dtype)[1]
+    expect(found == torch.float32, "the process got another's dtype")

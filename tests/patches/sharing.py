@@ -1,0 +1,349 @@
+"""Further races on shared models, compiled code and the switches in C++."""
+
+import copy
+import io
+import pickle
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import SimpleQueue
+
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.nn import attention
+
+from fxtl_autopatch._races import work
+from fxtl_autopatch._races.harness import (
+    FOREIGN_TRACER,
+    LOST_PATCHER,
+    TIMEOUT,
+    Counting,
+    Enough,
+    Gate,
+    Skip,
+    Worker,
+    crossed,
+    during,
+    expect,
+    need,
+    same,
+    scenario,
+    start,
+)
+from fxtl_autopatch._races.libraries import Layers, library, own, stop_at_own_gate
+from fxtl_autopatch._races.sharing import attend, only
+from fxtl_autopatch._races.switches import two_graphs
+from fxtl_autopatch._races.work import Net, X, inside, warm
+
+
+def idle_thread():
+    threading.Thread(target=threading.Event().wait, args=(TIMEOUT,), daemon=True).start()
+
+
+def at_own_gate(function):
+    def make(gate):
+        def run():
+            own.gate = gate
+            return function()
+
+        return run
+
+    return make
+
+
+def scaled(model, gain):
+    return {name: weight.detach() * gain for name, weight in model.named_parameters()}
+
+
+@scenario("shared_parameters", "another's weights")
+def overlapping_functional_calls():
+    model = Layers()
+    calls = [lambda g=gain: functional_call(model, scaled(original, g), X) for gain in (2, 3)]
+    original, wanted = copy.deepcopy(model), model(X)
+    alone = [call() for call in calls]
+    expect(all(map(same, crossed(*map(at_own_gate, calls)), alone)), "a call had another's weights")
+    expect(same(model(X), wanted), "the model kept another's weights")
+
+
+@scenario("shared_parameters", "another's weights")
+def plain_and_compiled_calls_beside_a_functional_call():
+    model, gate = Layers(), Gate()
+    compiled, wanted = torch.compile(model.layer, backend="aot_eager"), model(X)
+    compiled(X)
+
+    def bystander():
+        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        expect(all(type(c.layer._parameters) is kind for c in copies), "a copy holds a stand-in")
+        return [call(X) for call in (model, compiled, *copies)]
+
+    kind, swapping = type(model.layer._parameters), lambda: functional_call(model, zeros, X)
+    zeros = scaled(model, 0)
+    found = during(gate, at_own_gate(swapping)(gate), bystander)[1]
+    expect(all(same(each, wanted) for each in found), "a bystander had another's weights")
+    expect(type(model.layer._parameters) is kind, "the model kept a stand-in")
+
+
+@scenario("shared_parameters", "another's weights")
+def tensor_attribute_and_lstm_beside_a_functional_call():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.gain = nn.LSTM(4, 4), torch.ones(4)
+
+        def forward(self, x):
+            x = self.lstm(x)[0]
+            stop_at_own_gate()
+            return self.lstm(x)[0] * self.gain
+
+    model, gate = Recurrent(), Gate()
+    tensors = scaled(model, 2) | {"gain": torch.full((4,), 3.0)}
+    wanted = functional_call(model, tensors, X), model(X)
+    swapping = at_own_gate(lambda: functional_call(model, tensors, X))
+    found = during(gate, swapping(gate), lambda: model(X))
+    expect(all(map(same, found, wanted)), "a call had another's weights")
+
+
+@scenario("shared_parameters", f"lost|[fF]ake|{FOREIGN_TRACER}")
+def weights_loaded_during_an_export():
+    model, gate = Layers(), Gate()
+    new = scaled(model, 2)
+    exporting = at_own_gate(lambda: torch.export.export(model, (X,), strict=False))
+    during(gate, exporting(gate), lambda: model.load_state_dict(new, assign=True))
+    expect(same(model.layer.weight.data, new["layer.weight"]), "the update was lost")
+
+
+@scenario("shared_parameters", "eval mode")
+def training_during_a_script_export():
+    library("onnx")
+    model, gate = Layers(), Gate()
+    exporting = at_own_gate(lambda: torch.onnx.export(model, (X,), io.BytesIO(), dynamo=False))
+    expect(during(gate, exporting(gate), lambda: model.training)[1], "a trainer saw eval mode")
+    expect(model.training and "training" not in vars(nn.Module), "eval mode stayed")
+
+
+@scenario("(alone)")
+def functional_call_with_helpers_compiles_and_side_effects():
+    class Busy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.norm, self.lazy = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LazyLinear(2)
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls = self.calls + 1
+            return self.lazy(self.norm(pool.submit(self.layer, x).result(TIMEOUT) + compiled(x)))
+
+    idle_thread()
+    torch.manual_seed(0)
+    model, pool, x = Busy(), ThreadPoolExecutor(1), torch.randn(3, 4)
+    compiled = torch.compile(lambda t: model.layer(t), backend="aot_eager", fullgraph=True)
+    pool.submit(int).result(TIMEOUT)
+    found = [functional_call(model, {"layer.weight": torch.eye(4) * n}, x) for n in (1, 2, 3)]
+    return [t.tolist() for t in (*found, model(x), *model.state_dict().values())]
+
+
+@scenario("export_attributes", f"AssertionError|undone|{FOREIGN_TRACER}")
+def buffer_assigned_during_an_export():
+    model, gate = Layers(), Gate()
+    model.register_buffer("average", torch.zeros(1))
+    exporting = at_own_gate(lambda: torch.export.export(model, (X,), strict=False))
+    during(gate, exporting(gate), lambda: setattr(model, "average", torch.ones(1)))
+    expect(model.average.item() == 1, "the assignment was undone")
+
+
+@scenario("onnx_export", f".|{LOST_PATCHER}")
+def overlapping_dynamo_exports():
+    library("onnxscript")
+    from onnxscript import opset18
+
+    def exporting(gate):
+        def relu(x):
+            gate.stop()
+            return opset18.Relu(x)
+
+        options = {"dynamo": True, "custom_translation_table": {torch.ops.aten.relu.default: relu}}
+        return lambda: torch.onnx.export(Net().eval(), (X,), verbose=False, **options)
+
+    for program in crossed(exporting, exporting):
+        kinds = [node.op_type for node in program.model.graph]
+        expect(kinds.count("Relu") == 1, "a node went into the other's graph")
+
+
+def _changed_during_a_compile(change):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.activation, self.gains = nn.Linear(4, 4), torch.relu, [2.0]
+            self.options, self.mode = {"shift": 1}, "sum"
+
+        def forward(self, t):
+            t = self.activation(self.layer(t))
+            for value in (*self.gains, *self.options.values()):
+                t = t * value + 1
+            t = t + 1 if self.mode == "sum" else t - 1
+            return t + 100 if self.training else t
+
+    model, gate = Model(), Gate()
+    compiled = torch.compile(model, backend=Counting(gate))
+    with suppress(Exception):  # that one call may see half of the change
+        during(gate, lambda: compiled(X), lambda: change(model))
+    expect(all(same(compiled(X), model(X)) for _ in range(2)), "compiled code keeps the old value")
+
+
+for _name, _change in {
+    "eval": lambda model: model.eval(),
+    "function": lambda model: setattr(model, "activation", torch.neg),
+    "string": lambda model: setattr(model, "mode", "difference"),
+    "item": lambda model: model.gains.__setitem__(0, 3.0),
+    "length": lambda model: model.gains.append(3.0),
+    "keys": lambda model: model.options.update(scale=2),
+}.items():
+    scenario("stale_guards", "old value", name=f"{_name}_changed_during_a_compile")(
+        lambda change=_change: _changed_during_a_compile(change)
+    )
+
+
+@scenario("dynamo_switches", "ran eagerly")
+def graph_break_during_fullgraph_call():
+    gate = Gate()
+    during(gate, work.running(gate, fullgraph=True), warm(two_graphs))
+
+
+@scenario("random_state", "a draw was repeated")
+def python_draw_during_a_failed_compile():
+    gate = Gate()
+
+    def backend(graph, inputs):
+        gate.stop()
+        raise Enough
+
+    def compiling():
+        with suppress(Enough):
+            torch.compile(lambda t: t + 1, backend=backend)(X)
+
+    expect(during(gate, compiling, random.random)[1] != random.random(), "a draw was repeated")
+
+
+@scenario("fx_patcher")
+def running_server_derives_a_weight():
+    orders, answers = SimpleQueue(), SimpleQueue()
+
+    def serve():
+        while (x := orders.get(timeout=TIMEOUT)) is not None:
+            answers.put(x @ (model.layer.weight * 2))
+
+    class Model(Layers):
+        def forward(self, x):
+            orders.put(x)
+            return answers.get(timeout=TIMEOUT)
+
+    model, server = Model(), Worker(serve)
+    traced = torch.fx.symbolic_trace(model)
+    nn.init.ones_(model.layer.weight)
+    expect(same(traced(X).detach(), model(X).detach()), "the old weight is a constant")
+    orders.put(None)
+    server.result()
+
+
+@scenario("own_kernels", "another's kernel")
+def compile_beside_another_kernel_choice():
+    def kernels():
+        graphs = []
+        backend = work.aot_autograd(fw_compiler=lambda g, i: graphs.append(g) or work.boxed(g, i))
+        torch.compile(lambda t: attend(t), backend=backend)(torch.ones(1, 2, 4, 8))
+        return [str(node.target) for node in graphs[0].graph.nodes]
+
+    gate = Gate()
+    expect(during(gate, only("MATH")(gate), kernels)[1] == kernels(), "it has another's kernel")
+
+
+@scenario("(alone)")
+def own_kernel_choice_reaches_checkpoints_and_helpers():
+    idle_thread()
+    x = torch.ones(1, 2, 4, 8, requires_grad=True)
+
+    def step():
+        y = torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False)
+        return type(y.grad_fn).__name__, torch.autograd.grad(y.sum(), x)[0].tolist()
+
+    with attention.sdpa_kernel(attention.SDPBackend.MATH):
+        torch.backends.cudnn.benchmark = True  # which is to outlast the block
+        found = [step(), Worker(step).result()]
+    return found, step(), torch.backends.cudnn.benchmark
+
+
+@scenario("backend_flags", "undone")
+def assignment_beside_a_flags_block():
+    gate, cudnn = Gate(), torch.backends.cudnn
+    during(gate, inside(cudnn.flags)(gate), lambda: setattr(cudnn, "deterministic", True))
+    expect(cudnn.deterministic and cudnn.enabled, "an assignment was undone")
+
+
+@scenario("backend_flags", "stayed")
+def overlapping_precision_blocks():
+    need(torch.backends, "fp32_precision")
+    lowered = inside(lambda: torch.backends.flags(fp32_precision="tf32"))
+    crossed(lowered, lowered)
+    expect(torch.backends.fp32_precision == "none", "the lower precision stayed")
+
+
+@scenario("backend_flags", "stayed off")
+def export_beside_a_flags_block():
+    crossed(inside(torch.backends.mkldnn.flags), work.export)
+    expect(torch.backends.mkldnn.enabled, "oneDNN stayed off")
+
+
+@scenario("sdpa_kernel", "stayed")
+def kernel_blocks_in_any_order():
+    """Seeded. Each thread holds one block, and they end in a shuffled order."""
+    cuda, rng = torch.backends.cuda, random.Random(0)
+    for _ in range(20):
+        kernels = {Gate(): rng.choice(["MATH", "FLASH_ATTENTION"]) for _ in range(4)}
+        workers = {gate: start(only(name)(gate), gate) for gate, name in kernels.items()}
+        for gate in rng.sample(list(kernels), 4):
+            gate.opened.set()
+            workers[gate].result()
+            del kernels[gate]
+            wanted = list(kernels.values())[-1:] or ["MATH", "FLASH_ATTENTION"]
+            found = ["MATH"] * cuda.math_sdp_enabled() + [
+                "FLASH_ATTENTION"
+            ] * cuda.flash_sdp_enabled()
+            expect(found == wanted, "the wrong choice stayed")
+
+
+@scenario("module_trackers", "blind")
+def tracker_after_overlapping_compiled_modules():
+    if torch.__version__ < "2.6":
+        raise Skip("this torch has no ModTracker")
+    from torch.distributed._tools.mod_tracker import ModTracker
+
+    def calling(gate):
+        backend = lambda graph, inputs: work.pausing(gate, graph.forward)  # noqa: E731
+        compiled = torch.compile(Sine(), backend=backend)
+        compiled(X)
+        return lambda: compiled(X)
+
+    class Sine(nn.Module):
+        def forward(self, x):
+            return x.sin()
+
+    crossed(calling, calling)
+    seen, tracker = [], ModTracker()
+    tracker.register_user_hooks(pre_fw_hook=lambda module, inputs: seen.append(module))
+    with tracker:
+        Sine()(X)
+    expect(seen, "the tracker has gone blind")
+
+
+@scenario("profiler_threads", "let|died|[pP]rofiler|INTERNAL ASSERT")
+def profile_stopped_by_another_thread():
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    profile.start()
+    X.sin()
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(profile.stop).exception(TIMEOUT)
+    expect("another thread" in str(error), "it was let through")
+    profile.stop()
+    expect("aten::sin" in {event.name for event in profile.events()}, "the trace was let go")
