@@ -181,7 +181,8 @@ def overlapping_loads_with_a_process_group():
 
 @scenario(LIMIT, "stayed off")
 def overlapping_opt_einsum_flags():
-    flags = torch.backends.opt_einsum
+    from torch.backends import opt_einsum as flags
+
     flags.m.enabled = True  # as it is where opt_einsum is installed
     flags.m.is_available = lambda: True
     switched_off = inside(lambda: flags.flags(enabled=False))

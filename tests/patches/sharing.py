@@ -156,16 +156,16 @@ def buffer_assigned_during_an_export():
 @scenario("onnx_export", f".|{LOST_PATCHER}")
 def overlapping_dynamo_exports():
     library("onnxscript")
-    from onnxscript import opset18
+    from torch.onnx._internal.exporter import _core
 
-    def exporting(gate):
-        def relu(x):
-            gate.stop()
-            return opset18.Relu(x)
+    stock = _core._handle_call_function_node_with_lowering
 
-        options = {"dynamo": True, "custom_translation_table": {torch.ops.aten.relu.default: relu}}
-        return lambda: torch.onnx.export(Net().eval(), (X,), verbose=False, **options)
+    def translate(*args, **kwargs):
+        stop_at_own_gate()
+        return stock(*args, **kwargs)
 
+    _core._handle_call_function_node_with_lowering = translate
+    exporting = at_own_gate(lambda: torch.onnx.export(Net().eval(), (X,), dynamo=True))
     for program in crossed(exporting, exporting):
         kinds = [node.op_type for node in program.model.graph]
         expect(kinds.count("Relu") == 1, "a node went into the other's graph")

@@ -73,7 +73,7 @@ class _Traced:
 
     def differs(self, now: "_Traced", guard: Any) -> bool:
         """Whether the guard, which has been built from `now`, would have come out otherwise."""
-        kind = guard.create_fn_name()
+        kind = getattr(getattr(guard.create_fn, "func", guard.create_fn), "__name__", "")
         if hasattr(self.kind, "cls_to_become") or "Uninitialized" in self.kind.__name__:
             return False  # tracing changes a lazy layer
         if kind in _BY_VALUE or self.kind in _SCALARS:
