@@ -28,6 +28,7 @@ __all__ = [
 _YES = ("1", "true", "yes", "on")
 _PADDING = " \t\r\n'\""
 _WATCHED = ("torch", "transformers.", "diffusers.", "accelerate.", "peft.", "triton.")
+_INSTRUMENTING = ("typeguard", "jaxtyping", "_pytest")
 _pth_ran = False
 
 
@@ -38,24 +39,25 @@ class _Finder:
     def find_spec(
         name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
+        is_watched = name.startswith(_WATCHED)
         # An import from elsewhere matters only if a finder ahead of us may be hiding torch.
-        if name.startswith(_WATCHED) or (
-            sys.meta_path[0] is not _Finder and "torch" in sys.modules
-        ):
-            return _route(name, path, target)
-        return None
+        if sys.meta_path[0] is not _Finder and (is_watched or "torch" in sys.modules):
+            _step_ahead()
+        if not is_watched:
+            return None
+        from ._runtime import hook
+
+        return hook.find_spec(name, path, target)
 
 
-def _route(
-    name: str, path: "Sequence[str] | None", target: "ModuleType | None"
-) -> "ModuleSpec | None":
-    if sys.meta_path[0] is not _Finder and _Finder in sys.meta_path:
-        # typeguard, jaxtyping and pytest put their finders first and do not pass on what they
-        # claim. We do pass on, so stepping in front takes nothing from them.
-        sys.meta_path[:] = [_Finder, *(f for f in sys.meta_path if f is not _Finder)]
-    from ._runtime import hook
-
-    return hook.find_spec(name, path, target)
+def _step_ahead() -> None:
+    """These tools put their finders first and do not pass on what they claim. We do pass on, so
+    stepping in front takes nothing from them. Any other finder keeps its place."""
+    finders = sys.meta_path
+    place = finders.index(_Finder) if _Finder in finders else 0
+    while place and type(finders[place - 1]).__module__.startswith(_INSTRUMENTING):
+        finders[place - 1 : place + 1] = _Finder, finders[place - 1]
+        place -= 1
 
 
 def _switched_off() -> bool:
@@ -73,9 +75,9 @@ def install() -> None:
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
     if "torch" in sys.modules:
-        from ._runtime.hook import catch_up
+        from ._runtime.hook import after_torch
 
-        catch_up()
+        after_torch()
 
 
 def _from_pth() -> None:

@@ -1,25 +1,24 @@
 """Facts about the installation, and what to do where they are wrong."""
 
 import os
+import shlex
 import site
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
 import fxtl_autopatch
 
-try:
-    import importlib_metadata as metadata
-except ImportError:  # installed with --no-deps, or copied into an app
-    from importlib import metadata  # type: ignore[no-redef]
-
 _RUN = "start the job with `python -m fxtl_autopatch run`, or call fxtl_autopatch.install() first"
 
 
 def package_version(name: str) -> str | None:
+    import importlib_metadata  # not at the top, for `run` is to work from a copy of this package
+
     try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
+        return importlib_metadata.version(name)
+    except importlib_metadata.PackageNotFoundError:
         return None
 
 
@@ -46,9 +45,9 @@ def why_not_loaded(pth: Path | None) -> tuple[str, str] | None:
         )
     hidden = f"{pth} is marked hidden, so Python skips it"
     if getattr(pth.stat(), "st_flags", 0) & stat.UF_HIDDEN:
-        return hidden, f"chflags nohidden '{pth}'"
+        return hidden, shlex.join(["chflags", "nohidden", str(pth)])
     if getattr(pth.stat(), "st_file_attributes", 0) & stat.FILE_ATTRIBUTE_HIDDEN:
-        return hidden, f'attrib -H "{pth}"'
+        return hidden, subprocess.list2cmdline(["attrib", "-H", str(pth)])
     return (
         f"no .pth was processed: {pth} is not in a site directory (--target, PYTHONPATH)",
         _RUN,

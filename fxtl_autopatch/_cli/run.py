@@ -1,9 +1,11 @@
 """`run`: start a program with the hook where Python reads no `.pth`."""
 
 import os
-import runpy
-import subprocess
+import re
 import sys
+from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from typing import Any
 
 from .. import install
 
@@ -21,25 +23,42 @@ def main(arguments: list[str]) -> int:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, inherited]))
     if os.name == "posix" and not sys.flags.no_site and not sys.flags.ignore_environment:
         # The program takes over this process, so signals and its exit status are its own.
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        if getattr(sys.stdout, "write_through", False):
-            flags.append("-u")
-        os.execv(sys.executable, [sys.executable, *flags, *arguments])
+        os.execv(sys.executable, [sys.executable, *_interpreter_flags(), *arguments])
     _run_in_this_process(arguments)
     return 0
 
 
+def _interpreter_flags() -> list[str]:
+    flags = sys.orig_argv[1 : -len(sys.argv)]
+    if flags and re.fullmatch(r"-(?![WX])[a-zA-Z]*[mc]", flags[-1]):  # as in `-m` or `-um`
+        flags[-1] = flags[-1][:-1]
+    return [flag for flag in flags if flag != "-"]
+
+
 def _run_in_this_process(arguments: list[str]) -> None:
-    """For -S, -I and -E, under which a new interpreter would not see the sitecustomize."""
+    """For -S, -I and -E, under which a new interpreter would not see the sitecustomize.
+
+    runpy would take `__main__` away when the program returns, though its threads may run on.
+    """
     install()
-    if arguments[0] == "-m":
-        sys.argv = arguments[1:]
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-        return
-    if not os.path.exists(arguments[0]):
-        print(f"fxtl-autopatch run: can't open file {arguments[0]!r}", file=sys.stderr)
+    name, spec = arguments[0], None
+    if name == "-m":
+        name, *arguments = arguments[1:]
+        spec = find_spec(name)
+        spec = find_spec(f"{name}.__main__") if spec and spec.submodule_search_locations else spec
+        arguments.insert(0, str(spec and spec.origin))
+    elif spec := PathFinder.find_spec("__main__", [name]):  # a folder or a zip file
+        sys.path.insert(0, name)
+    elif os.path.isfile(name):
+        spec = spec_from_file_location("__main__", name, loader=SourceFileLoader("__main__", name))
+        sys.path[:0] = [] if sys.flags.isolated else [os.path.dirname(os.path.abspath(name))]
+    if spec is None:
+        print(f"fxtl-autopatch run: can't open file or module {name!r}", file=sys.stderr)
         raise SystemExit(2)
-    sys.argv = arguments
-    if not sys.flags.isolated:
-        sys.path.insert(0, os.path.dirname(os.path.abspath(arguments[0])))
-    runpy.run_path(arguments[0], run_name="__main__")
+    main = sys.modules["__main__"] = module_from_spec(spec)
+    main.__name__, sys.argv = "__main__", arguments
+    if spec.name == "__main__":  # as for any script; multiprocessing goes by this
+        main.__spec__ = None
+    loader: Any = spec.loader
+    code = compile(loader.get_source(spec.name), str(spec.origin), "exec", dont_inherit=True)
+    exec(code, vars(main))

@@ -7,18 +7,20 @@ _FOR_ISOLATION = ("autograd_threads", "traced_imports")
 class Patch:
     def __init__(
         self,
-        folder: str,
+        code: str,
         prevents: str,
         modules: dict[str, str],
         *,
         needs: tuple[str, ...] = _FOR_ISOLATION,
         opt_in: bool = False,
+        until: tuple[int, int] | None = None,
     ) -> None:
-        self.folder = folder  # or "folder.module", if its module does not bear its name
+        self.code = code  # the module in this package that has its steps
         self.prevents = prevents
         self.modules = modules  # a module -> the function that patches it
         self.needs = needs  # patches without which this one would do harm
         self.opt_in = opt_in  # off unless FXTL_ENABLE names it
+        self.until = until  # the first torch on which other patches are safe without this one
 
 
 _TRACE = "torch.fx._symbolic_trace"
@@ -69,65 +71,66 @@ LIFETIMES: dict[str, tuple[tuple[int, int] | None, tuple[int, int] | None]] = {
 # The names are public: users write them in FXTL_DISABLE and read them from status().
 PATCHES = {
     "autograd_threads": Patch(
-        "autograd",
+        "autograd.autograd_threads",
         "a GPU backward losing sight of its caller's state",
         {"torch.autograd": "apply"},
         needs=(),
     ),
     "first_imports": Patch(
-        "compiling",
+        "compiling.first_imports",
         "threads' first imports of the compiler breaking it",
         # The first is one of the first modules that `import torch` runs.
         {"torch._utils": "begin", "torch._dynamo": "end"},
         needs=(),
     ),
     "fx_patcher": Patch(
-        "tracing",
+        "tracing.fx_patcher",
         "modules being traced into another thread's graph",
         {_TRACE: "apply", "torch": "folding", "torch._dynamo.guards": "guards"},
     ),
     "fx_flag": Patch(
-        "tracing",
+        "table",
         "'Detected that you are using FX to symbolically trace'",
-        {_TRACE: "apply"},
+        {_TRACE: "fx_flag"},
         # Otherwise a compile that the flag used to stop removes another thread's FX patches.
         needs=(*_FOR_ISOLATION, "fx_patcher"),
+        until=(2, 14),
     ),
     "is_compiling": Patch(
-        "tracing",
+        "table",
         "eager code believing that it is being compiled",
-        {"torch.compiler": "apply"},
+        {"torch.compiler": "is_compiling"},
         # On some versions the shared is_compiling() is all that hides the shared FX flag.
         needs=(*_FOR_ISOLATION, "fx_flag"),
     ),
     "node_meta": Patch(
-        "tracing",
+        "tracing.node_meta",
         "annotations and stack traces landing in other graphs",
         {"torch.fx.traceback": "apply", _FLEX: "follow_alias"},
     ),
     "metrics_context": Patch(
-        "compiling",
+        "compiling.metrics_context",
         "\"Metric(s) {'is_forward'} have already been set\"",
         {_UTILS: "apply"},
     ),
     "lazy_backward": Patch(
-        "compiling",
+        "compiling.lazy_backward",
         "a first backward compiling twice, or beside a compile",
         {_RUNTIME: "apply"},
     ),
     "code_generation": Patch(
-        "compiling",
+        "compiling.code_generation",
         "threads' first runs of one graph garbling its code",
         {"torch.fx.graph": "names", _LAZY: "first_run"},
     ),
     "duplicate_compiles": Patch(
-        "compiling",
+        "compiling.duplicate_compiles",
         "repeated compiles using up the recompile limit",
         {_CONVERT: "apply", "torch._dynamo.guards": "invalidation"},
         needs=(),
     ),
     "random_state": Patch(
-        "random",
+        "random.random_state",
         "a compile rewinding other threads' random numbers",
         {
             _CONVERT: "frames",
@@ -144,7 +147,7 @@ PATCHES = {
         },
     ),
     "random_streams": Patch(
-        "random",
+        "random.random_streams",
         "threads spoiling each other's seeds and dropout masks",
         {
             "torch.random": "seeds",
@@ -155,13 +158,13 @@ PATCHES = {
         needs=("autograd_threads",),
     ),
     "generator_lock": Patch(
-        "random",
+        "random.generator_lock",
         "checkpoints and compiles deadlocking on the generator",
         {"torch.random": "cpu", "torch.cuda.random": "gpus"},
         needs=(),
     ),
     "global_settings": Patch(
-        "compiling",
+        "compiling.global_settings",
         "a compile undoing settings that another thread made",
         {
             _CONVERT: "apply",
@@ -171,12 +174,12 @@ PATCHES = {
         needs=(),
     ),
     "graph_modules": Patch(
-        "compiling",
+        "compiling.graph_modules",
         "GraphModules built during a compile staying eager",
         {_LAZY: "laziness", _CONVERT: "skipping"},
     ),
     "shared_parameters": Patch(
-        "compiling",
+        "compiling.shared_parameters",
         "a shared model holding another thread's stand-ins",
         {
             "torch.nn.utils.stateless": "swaps",
@@ -187,41 +190,41 @@ PATCHES = {
         needs=("autograd_threads",),
     ),
     "stale_guards": Patch(
-        "compiling",
+        "compiling.stale_guards",
         "a graph keeping a value that changed as it compiled",
         {_CONVERT: "frames", _BUILDER: "values", "torch._dynamo.guards": "guards"},
         needs=(),
     ),
     "dynamo_switches": Patch(
-        "switches",
+        "switches.dynamo_switches",
         "fullgraph=True or skipped guards reaching other calls",
         {_EVAL_FRAME: "apply"},
         needs=(),
     ),
     "default_dtype": Patch(
-        "switches",
+        "switches.default_dtype",
         "threads that set a default dtype getting each other's",
         {"torch": "apply"},
     ),
     "autocast_cache": Patch(
-        "autograd",
+        "autograd.autocast_cache",
         "a trainer getting no gradient beside an evaluation",
         {"torch.amp.autocast_mode": "apply"},
         needs=(),
     ),
     "dual_level": Patch(
-        "autograd",
+        "autograd.dual_level",
         "overlapping jvp calls losing their tangents",
         {"torch._functorch.eager_transforms": "apply"},
         needs=(),
     ),
     "mmap_options": Patch(
-        "loading",
+        "loading.mmap_options",
         "a load writing to its file for another thread's block",
         {"torch.serialization": "apply"},
     ),
     "module_trackers": Patch(
-        "switches",
+        "switches.module_trackers",
         "module trackers seeing other threads, or going blind",
         {
             "torch.utils.module_tracker": "module_tracker",
@@ -230,75 +233,76 @@ PATCHES = {
         },
     ),
     "collectives": Patch(
-        "switches",
+        "table",
         "a collective being put off by another thread's batch",
-        {"torch.distributed.distributed_c10d": "apply"},
+        {"torch.distributed.distributed_c10d": "collectives"},
         needs=("autograd_threads",),
     ),
     "profiler_threads": Patch(
-        "diagnostics",
+        "diagnostics.profiler_threads",
         "a second profiler killing the process (adds an error)",
         {"torch.profiler.profiler": "apply"},
         needs=(),
     ),
     "config_patch": Patch(
-        "switches",
+        "switches.config_patch",
         "config.patch() and dynamic= leaking or sticking",
         {_CONFIG: "apply", _ASYNC: "pools", "torch._inductor.select_algorithm": "pools"},
+        until=(2, 12),
     ),
     "config_inheritance": Patch(
-        "switches",
+        "switches.config_inheritance",
         "new threads ignoring options assigned before them",
         {_CONFIG: "apply"},
         needs=(),
     ),
     "stance": Patch(
-        "switches",
+        "switches.stance",
         "`with set_stance()` applying to every thread",
         {_EVAL_FRAME: "apply", _DECORATORS: "blocks"},
     ),
     "error_on_graph_break": Patch(
-        "switches",
+        "table",
         "error_on_graph_break() applying to every thread",
-        {_UTILS: "apply", _DECORATORS: "blocks"},
+        {_UTILS: "graph_break_switch", _DECORATORS: "graph_break_blocks"},
     ),
     "cudagraph_override": Patch(
-        "switches",
+        "table",
         "override_cudagraphs() applying to every thread",
-        {_UTILS: "apply", _DECORATORS: "blocks"},
+        {_UTILS: "cudagraph_switch", _DECORATORS: "cudagraph_blocks"},
     ),
     "checkpoint_switches": Patch(
-        "switches",
+        "table",
         "set_checkpoint_early_stop() applying to every thread",
-        {"torch.utils.checkpoint": "apply"},
+        {"torch.utils.checkpoint": "checkpoint_switches"},
     ),
     "dispatch_modes": Patch(
-        "switches",
+        "table",
         "one thread's dispatch mode turning compiles off",
-        {"torch.utils._python_dispatch": "apply"},
+        {"torch.utils._python_dispatch": "dispatch_modes"},
     ),
     "make_fx": Patch(
-        "tracing",
+        "tracing.make_fx",
         "make_fx using another thread's tracer or table",
         {_PROXY_TENSOR: "apply", _SYM_MODE: "symbolic_mode", "torch._ops": "dispatch_cache"},
     ),
     "fake_kernel_context": Patch(
-        "tracing",
+        "table",
         "get_ctx() returning another thread's context",
-        {_FAKE: "apply", _OLD_FAKE: "apply"},
+        {_FAKE: "fake_kernel_context", _OLD_FAKE: "fake_kernel_context"},
     ),
     "inductor_lowering": Patch(
-        "compiling",
+        "table",
         "crashes when several threads call compile_fx",
-        {_INDUCTOR: "apply"},
+        {_INDUCTOR: "inductor_lowering"},
     ),
     "stream_registry": Patch(
-        "compiling",
+        "compiling.stream_registry",
         "compiled code picking up another thread's streams",
         {_STREAMS: "apply", _RUNTIME: "follow_alias"},
     ),
     "export_state": Patch(
-        "export",
+        "export.export_state",
         "overlapping exports, saves and loads crashing",
         {
             "torch.export._trace": "trace",
@@ -309,13 +313,13 @@ PATCHES = {
         },
     ),
     "export_cache_reset": Patch(
-        "export",
+        "export.export_cache_reset",
         "strict export freeing other threads' compiled code",
         {_EVAL_FRAME: "one_function", _CAPTURE: "whole_cache"},
         needs=("duplicate_compiles",),
     ),
     "export_builtins": Patch(
-        "export",
+        "export.export_builtins",
         "export replacing max, min and math.pow for everyone",
         {"torch._export.non_strict_utils": "apply", _BUILDER: "see_through"},
     ),
@@ -326,7 +330,7 @@ PATCHES = {
         needs=("backend_flags",),
     ),
     "export_attributes": Patch(
-        "export",
+        "export.export_attributes",
         "export undoing another thread's changes to the model",
         {
             _AOT: "restoring",
@@ -337,23 +341,23 @@ PATCHES = {
         needs=(),
     ),
     "export_decompositions": Patch(
-        "export",
+        "export.export_decompositions",
         "run_decompositions changing other threads' graphs",
         {"torch.export.exported_program": "apply"},
     ),
     "nested_trace_note": Patch(
-        "diagnostics",
+        "diagnostics.nested_trace_note",
         "blaming threads for a real nested trace (adds a note)",
         {_EVAL_FRAME: "apply"},
         needs=("fx_flag", "fx_patcher"),  # or the note would not be true
     ),
     "cudagraph_tables": Patch(
-        "gpu",
+        "gpu.cudagraph_tables",
         "reduce-overhead failing in any thread but one",
         {_TREES: "apply"},
     ),
     "onnx_export": Patch(
-        "export",
+        "export.onnx_export",
         "other threads taking their ONNX-only branches",
         {
             "torch.onnx": "package",
@@ -364,20 +368,20 @@ PATCHES = {
         },
     ),
     "jit_trace": Patch(
-        "tracing",
+        "table",
         "overlapping jit traces losing their submodules",
-        {"torch.jit._trace": "apply"},
+        {"torch.jit._trace": "jit_trace"},
     ),
     "jit_script": Patch(
-        "tracing",
+        "table",
         "models that are scripted side by side failing",
-        {"torch.jit._script": "script", "torch.jit._recursive": "modules"},
+        {"torch.jit._script": "script_functions", "torch.jit._recursive": "script_modules"},
         needs=(),
     ),
     "constant_names": Patch(
-        "tracing",
+        "table",
         "a graph's keys depending on another thread's trace",
-        {_TRACE: "apply"},
+        {_TRACE: "constant_names"},
         needs=(),
     ),
     "sdpa_kernel": Patch(
@@ -404,47 +408,48 @@ PATCHES = {
         needs=("autograd_threads",),
     ),
     "operator_options": Patch(
-        "switches",
+        "switches.operator_options",
         "eager flex_attention lifting the recompile limit",
         {"torch._higher_order_ops.utils": "environment", _UTILS: "limits"},
         needs=("autograd_threads", "config_patch"),
     ),
     "parametrize_cache": Patch(
-        "switches",
+        "switches.parametrize_cache",
         "parametrize.cached() freezing other threads' weights",
         {"torch.nn.utils.parametrize": "apply"},
     ),
     "ddp_marker": Patch(
-        "switches",
+        "switches.ddp_marker",
         "another thread's DDP cutting a graph into buckets",
         {"torch.nn.parallel.distributed": "apply"},
     ),
     "sparse_loading": Patch(
-        "loading",
+        "loading.sparse_loading",
         "torch.load checking another load's sparse tensors",
         {"torch._utils": "apply", _UNPICKLER: "follow_alias"},
         needs=(),
     ),
     "safe_globals": Patch(
-        "loading",
+        "loading.safe_globals",
         "one safe_globals() block ending another early",
         {_UNPICKLER: "apply"},
         needs=(),
     ),
     "traced_imports": Patch(
-        "compiling",
+        "compiling.traced_imports",
         "an import of a patched module breaking the graph",
         {"torch._dynamo.symbolic_convert": "apply"},
         needs=(),
+        until=(2, 12),
     ),
     "race_warnings": Patch(
-        "diagnostics",
+        "diagnostics.race_warnings",
         "the races that remain going unnoticed (adds warnings)",
         {"torch": "apply"},
         needs=(),
     ),
     "cuda_graphs": Patch(
-        "gpu",
+        "gpu.cuda_graphs",
         "a step overwriting another thread's graph outputs",
         {
             _TREES: "trees",
@@ -455,7 +460,7 @@ PATCHES = {
         },
     ),
     "autotuning": Patch(
-        "gpu",
+        "gpu.autotuning",
         "two threads' first launch of a kernel crashing",
         {
             "torch._inductor.runtime.triton_heuristics": "inductor",
@@ -464,13 +469,13 @@ PATCHES = {
         needs=(),
     ),
     "recompile_limits": Patch(
-        "gpu",
+        "gpu.recompile_limits",
         "several GPUs using up one recompile limit",
         {_CONVERT: "limits", _BUILDER: "values", _OUTPUT: "graphs"},
         needs=("duplicate_compiles",),
     ),
     "current_gpu": Patch(
-        "gpu",
+        "gpu.current_gpu",
         'device="cuda" meaning the GPU of the first to compile',
         {
             _OUTPUT: "guards",
@@ -480,7 +485,7 @@ PATCHES = {
         needs=(),
     ),
     "late_compiles": Patch(
-        "compiling",
+        "compiling.late_compiles",
         "compiles failing once the main thread has returned",
         {
             "torch._dynamo.config": "imports",
@@ -491,14 +496,14 @@ PATCHES = {
         needs=(),
     ),
     "thread_seeds": Patch(
-        "random",
+        "random.thread_seeds",
         "unseeded threads sharing one stream of random numbers",
         {"torch": "apply"},
         needs=("random_streams",),
         opt_in=True,
     ),
     "model_loading": Patch(
-        "libraries",
+        "libraries.model_loading",
         "overlapping loads mixing dtypes and untying weights",
         {
             "torch": "dtype_scopes",
@@ -514,7 +519,7 @@ PATCHES = {
         needs=("default_dtype",),
     ),
     "accelerate_state": Patch(
-        "libraries",
+        "libraries.accelerate_state",
         "Trainers skipping each other's optimizer steps",
         {
             "accelerate.state": "states",
@@ -527,7 +532,7 @@ PATCHES = {
         needs=(),
     ),
     "peft_requests": Patch(
-        "libraries",
+        "libraries.peft_requests",
         "a request being answered by another one's adapter",
         {
             "peft.tuners.lora.model": "lora",

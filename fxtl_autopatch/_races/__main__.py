@@ -6,11 +6,11 @@
 The name of a patch stands for its race in `check`. `+module` imports further scenarios.
 """
 
+import faulthandler
 import importlib
 import json
 import logging
 import os
-import signal
 import subprocess
 import sys
 import traceback
@@ -32,6 +32,7 @@ def _say(name: str, result: str, detail: str, trace: str = "") -> None:
 
 
 def _run_here(name: str) -> None:
+    faulthandler.dump_traceback_later(3 * TIMEOUT, exit=True)
     try:
         _say(name, "ok", str(SCENARIOS[name].run() or ""))
     except Skip as reason:
@@ -50,7 +51,6 @@ def _run_apart(name: str, options: list[str]) -> int:
         return subprocess.run(command, check=False).returncode
     child = os.fork()  # saves importing torch again, which takes longer than most scenarios
     if not child:
-        signal.alarm(3 * TIMEOUT)
         # Torch rebuilds its pool and its autograd engine at their first use, with no lock.
         torch.set_num_threads(1)
         torch.autograd._is_checkpoint_valid()
@@ -87,7 +87,9 @@ def main(arguments: list[str]) -> None:
         _run_here(arguments[-1])
     first = {scenario.patch: name for name, scenario in reversed(SCENARIOS.items())}
     names = [first.get(argument, argument) for argument in arguments]
+    faulthandler.dump_traceback_later(10 * TIMEOUT, exit=True)
     _warm_up()
+    faulthandler.cancel_dump_traceback_later()
     for name in filter(SCENARIOS.__contains__, names):
         if "--here" in arguments:
             _run_here(name)

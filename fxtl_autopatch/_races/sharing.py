@@ -177,9 +177,15 @@ def collective_beside_anothers_batch() -> None:
 
     def reduce() -> bool:
         distributed.all_reduce(X.clone())
-        return any(world.pg_coalesce_state.values())
+        return sum(map(len, world.pg_coalesce_state.values())) > 1
 
-    batching = inside(distributed.distributed_c10d._coalescing_manager)
+    @inside
+    @contextmanager
+    def batching() -> Iterator[None]:
+        with distributed.distributed_c10d._coalescing_manager():
+            distributed.all_reduce(X.clone())
+            yield
+
     expect(not during(gate, batching(gate), reduce)[1], "an all_reduce was put off")
 
 

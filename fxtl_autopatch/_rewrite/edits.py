@@ -88,7 +88,7 @@ def _matches(pattern: Any, node: Any) -> bool:
 
 
 def _replace(
-    patterns: Sequence[str], replacement: Callable[[Any], Any], *, expressions: bool
+    patterns: Sequence[str], replacement: Callable[[Any], Any], template: str, *, expressions: bool
 ) -> Edit:
     def apply(definition: Definition, source: Source) -> int:
         trees: list[ast.AST] = []
@@ -113,12 +113,14 @@ def _replace(
 
         return visit(definition) if trees else 0
 
-    return Edit(patterns[0], apply)
+    return Edit(patterns[0], apply, template)
 
 
 def substitute(*patterns: str, by: str) -> Edit:
     """Replace each expression that is like one of the patterns."""
-    return _replace(patterns, lambda node: fill(by, node, "HERE", node)[0].value, expressions=True)
+    return _replace(
+        patterns, lambda node: fill(by, node, "HERE", node)[0].value, by, expressions=True
+    )
 
 
 def _wrap_returns(within: ast.AST, template: str) -> None:
@@ -134,7 +136,7 @@ def surround(*patterns: str, by: str, returning: str = "") -> Edit:
         _wrap_returns(statement, returning)
         return fill(by, statement, "BODY", statement)
 
-    return _replace(patterns, replacement, expressions=False)
+    return _replace(patterns, replacement, f"{by}\n{returning}", expressions=False)
 
 
 def require(expression: str) -> Edit:
@@ -157,7 +159,7 @@ def wrap_body(template: str, *, of: str = "", returning: str = "") -> Edit:
             node.body[start:] = fill(template, node.body[start], "BODY", node.body[start:])
         return len(found)
 
-    return Edit(f"def {of}(", apply)
+    return Edit(f"def {of}(", apply, f"{template}\n{returning}")
 
 
 def within(manager: str, *, of: str = "") -> Edit:

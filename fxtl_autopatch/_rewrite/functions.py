@@ -29,7 +29,7 @@ def reachable_functions(module: ModuleType, *start: Any) -> list[FunctionType]:
             if value in seen:
                 continue
             seen.add(value)
-            if value.__globals__ is namespace:
+            if _is_defined_in(namespace, value):
                 found.append(value)
             if value.__closure__:
                 pending += gc.get_referents(*value.__closure__)
@@ -51,11 +51,12 @@ def reachable_functions(module: ModuleType, *start: Any) -> list[FunctionType]:
 def all_functions(module: ModuleType) -> list[FunctionType]:
     """Every live function of the module. Exact, but it walks the whole heap."""
     namespace = vars(module)
-    return [
-        value
-        for value in gc.get_referrers(namespace)
-        if type(value) is FunctionType
-        and value.__globals__ is namespace
-        and value.__code__.co_flags & CO_OPTIMIZED  # not the body of the module or of a class
-        and value.__code__.co_name != "__annotate__"  # made by Python 3.14, and in no source
-    ]
+    functions = (value for value in gc.get_referrers(namespace) if type(value) is FunctionType)
+    return [function for function in functions if _is_defined_in(namespace, function)]
+
+
+def _is_defined_in(namespace: dict[str, Any], function: FunctionType) -> bool:
+    code = function.__code__
+    is_a_body = not code.co_flags & CO_OPTIMIZED  # of the module or of a class
+    # Python 3.14 makes `__annotate__`, which is in no source.
+    return function.__globals__ is namespace and not is_a_body and code.co_name != "__annotate__"

@@ -3,20 +3,19 @@
 Each global becomes a property on a subclass that replaces the module's class, which serves
 `module.name`, `from module import name` and `mock.patch`. The module's own functions go straight
 to its dict, past any class or wrapper, so those that name the global are recompiled to use the
-property too.
+property too. The dict keeps the latest value that any thread has set, as on stock, for code that
+another library executes in the module later. A value that such code puts there holds for everyone.
 """
 
 import ast
-import importlib
 import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from .._state.namespaces import heed_properties
+from .._state.namespaces import heed_properties, module_class
 from .._state.slots import MutableSlot, Slot
-from .._state.threads import local
 from .lexical_scopes import redirect
 from .recompile import Edit
 from .source import Source
@@ -40,11 +39,8 @@ def add_property(source: Source, name: str, slot: Slot) -> Callable[[], None]:
     slot.take_over(namespace[name], late=source.late)
     namespace.update({"_fxtl_module": module, f"_fxtl_{name}": slot})
     setattr(_own_class(module), name, _property(namespace, name, slot))
-    # After a late start, a call in another thread may still be running the old code.
-    if source.late:
+    if sys.version_info >= (3, 14):
         heed_properties(type(module))
-    else:
-        del namespace[name]
     return partial(_remove_property, module, name, slot)
 
 
@@ -62,55 +58,39 @@ def _access(use: ast.Name, quick: bool) -> ast.expr:
 
 
 def _property(namespace: dict[str, Any], name: str, slot: Slot) -> property:
-    read, write = slot.get, slot.set
+    read, latest, is_own = slot.get, namespace[name], isinstance(slot, MutableSlot)
 
     def missing() -> Exception:
         if sys._getframe(2).f_globals is namespace:
             return NameError(f"name {name!r} is not defined")
         return AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
 
-    def get_own(module: ModuleType) -> Any:
-        # A second Python call would double the cost of a read.
-        value = local.values.get(slot, _DELETED)
-        if value is _DELETED and (value := read()) is _DELETED:
-            raise missing()
-        return value
-
-    def get_mostly_shared(module: ModuleType) -> Any:
-        value = read() if slot.holders else slot.shared
+    def get(module: ModuleType) -> Any:
+        if (value := namespace.get(name, _DELETED)) is latest:
+            value = read() if slot.holders or is_own else slot.shared
         if value is _DELETED:
             raise missing()
         return value
 
+    def assign(module: ModuleType, value: Any) -> None:
+        nonlocal latest
+        namespace[name] = latest = value
+        if is_own or slot.holders or value is not slot.shared:
+            slot.set(value)
+
     def delete(module: ModuleType) -> None:
         if read() is _DELETED:
             raise missing()
-        write(_DELETED)
+        assign(module, _DELETED)
+        del namespace[name]
 
-    def set_mostly_shared(module: ModuleType, value: Any) -> None:
-        if slot.holders or value is not slot.shared:
-            write(value)
-
-    if isinstance(slot, MutableSlot):
-        return property(get_own, lambda module, value: write(value), delete)
-    return property(get_mostly_shared, set_mostly_shared, delete)
+    return property(get, assign, delete)
 
 
 def _own_class(module: ModuleType) -> type:
     base = type(module)
     if "_fxtl_base" not in vars(base):
-
-        def listing(self: ModuleType) -> list[str]:
-            return [*base.__dir__(self), *_isolated(type(self))]
-
-        members = {
-            "_fxtl_base": base,
-            "__module__": base.__module__,
-            "__dir__": listing,
-            # cloudpickle and dill know modules by their exact type.
-            "__reduce__": lambda self: (importlib.import_module, (self.__name__,)),
-        }
-        module.__class__ = type(base.__name__, (base,), members)
+        module.__class__ = module_class(base, {})
     return type(module)
 
 

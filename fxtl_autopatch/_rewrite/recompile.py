@@ -7,10 +7,13 @@ file and its line numbers survive, and Dynamo's rules depend on each of those.
 import __future__
 
 import ast
+import builtins
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from .._errors import Unfamiliar
@@ -20,10 +23,10 @@ from .source import Source, last_line
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-class Edit:
-    def __init__(self, expected: str, apply: Callable[[Definition, Source], int]) -> None:
-        self.expected = expected  # the code that it looks for
-        self.apply = apply  # changes a definition in place, and returns the number of changes
+class Edit(NamedTuple):
+    expected: str  # the code that it looks for
+    apply: Callable[[Definition, Source], int]  # changes a definition, and counts the changes
+    template: str = ""  # the code that it puts in
 
 
 # Several patches may edit one function, and each can be taken back on its own.
@@ -35,11 +38,38 @@ def edit_in_place(function: FunctionType, source: Source, edits: Sequence[Edit])
     original, earlier = _history.get(function, (function.__code__, []))
     definition = source.trees.pop(function, None) or edited(function, source, earlier)
     made = [edit for edit in edits if edit.apply(definition, source)]
+    for edit in made:
+        _check_names(function, source, edit)
     if made:
         function.__code__ = compiled(function, definition)
         _history[function] = original, earlier + made
     source.trees[function] = definition
     return made
+
+
+@functools.cache
+def names_read(template: str) -> set[str]:
+    """The names of torch's that a template reads, with attributes of `self` as "self.name"."""
+    found, own = set(), {"BODY", "HERE"}
+    for node in ast.walk(ast.parse(template)):
+        if type(node) is ast.Name and type(node.ctx) is ast.Load:
+            found.add(node.id)
+        elif type(node) is ast.Attribute and type(node.ctx) is ast.Load:
+            found.update([f"self.{node.attr}"] * (getattr(node.value, "id", "") == "self"))
+        elif type(node) is ast.comprehension:
+            own.add(getattr(node.target, "id", ""))
+    return {name for name in found - own if "_fxtl_" not in name}
+
+
+def _check_names(function: FunctionType, source: Source, edit: Edit) -> None:
+    """A template that names what torch has renamed would compile, and raise in the user's job."""
+    codes = nested_code(original_code(function))
+    known = {n for code in codes for n in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)}
+    for name in names_read(edit.template) - known:
+        is_global = name in function.__globals__ or name in vars(builtins)
+        if not (source.mentions(name[5:]) if name.startswith("self.") else is_global):
+            nearest = source.nearest(name, range(codes[0].co_firstlineno, last_line(codes[0]) + 1))
+            raise Unfamiliar(f"{function.__qualname__}() has changed: {nearest}")
 
 
 def take_back(function: FunctionType, source: Source, edits: Sequence[Edit]) -> None:

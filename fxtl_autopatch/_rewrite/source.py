@@ -1,6 +1,7 @@
 """A module's source text and its functions, loaded when first asked for."""
 
 import gc
+import io
 import sys
 from contextlib import ContextDecorator
 from functools import cached_property
@@ -50,7 +51,7 @@ class Source:
         file = getattr(self.module, "__file__", None) or ""
         try:
             if file.endswith(".py"):
-                with open(file, "rb") as stream:
+                with io.open_code(file) as stream:  # `open` may be mocked
                     return decode_source(stream.read())
         except OSError:
             pass  # in a zip file, perhaps
@@ -68,7 +69,8 @@ class Source:
 
     @cached_property
     def functions(self) -> list[FunctionType]:
-        return all_functions(self.module) if self.late else reachable_functions(self.module)
+        reachable = reachable_functions(self.module)
+        return list({*reachable, *all_functions(self.module)}) if self.late else reachable
 
     def mentions(self, word: str) -> list[int]:
         """The numbers of the lines on which `word` stands as a name."""
@@ -96,8 +98,11 @@ class Source:
     def naming(self, names: set[str], *, exactly: bool = True) -> list[FunctionType]:
         """The functions that use one of these names. To miss none may take a walk of the heap."""
         found = [f for f in self.functions if _names_any(f.__code__, names)]
-        if exactly and not self.late and not self._accounts_for(found, names):
-            found = [f for f in all_functions(self.module) if _names_any(f.__code__, names)]
+        if exactly and not self._accounts_for(found, names):
+            on_heap = all_functions(self.module)
+            if not set(self.functions) <= set(on_heap):
+                raise Unfamiliar("gc.freeze() hides its functions; call install() before that")
+            found = [f for f in on_heap if _names_any(f.__code__, names)]
         return found
 
     def _accounts_for(self, functions: list[FunctionType], names: set[str]) -> bool:

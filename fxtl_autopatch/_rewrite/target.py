@@ -11,7 +11,7 @@ from typing import Any
 
 from .._errors import NotNeeded, Unfamiliar
 from .._state.slots import MutableSlot, Slot
-from .functions import nested_code, reachable_functions
+from .functions import all_functions, nested_code, reachable_functions
 from .module_globals import add_property, to_properties
 from .recompile import Edit, edit_in_place, original_code, take_back
 from .source import Source, last_line
@@ -27,7 +27,7 @@ class Target:
         # What was done, for the auditor.
         self.edits: list[tuple[FunctionType, list[Edit]]] = []
         self.attributes: list[tuple[str, str]] = []  # a full name, and what became of it
-        self.tallies: list[Any] = []
+        self.race_counts: list[Any] = []
         self.others: list[Target] = []
         self._undo: list[Callable[[], object]] = []
 
@@ -68,7 +68,7 @@ class Target:
 
         # Someone else may have put a wrapper in its place.
         found = own(reachable_functions(self.module, self.get(path))) or own(self.source.functions)
-        if not found:
+        if not (found := found or own(all_functions(self.module))):  # a mock may be in its place
             raise Unfamiliar(f"{path} is not a function of its own")
         return found[0]
 
@@ -105,19 +105,12 @@ class Target:
         """Tell the auditor of an attribute that the patch replaces only at certain times."""
         self.attributes.append((full_name, when))
 
-    def count(self, tally: Any) -> None:
-        """Add its `meetings` to the patch's figure in the report, as for an isolated global."""
-        self.tallies.append(tally)
+    def count(self, count: Any) -> None:
+        """Add its `races_prevented` to the patch's figure in the report."""
+        self.race_counts.append(count)
 
-    def isolate(
-        self,
-        slots: Mapping[str, Slot],
-        *,
-        since: Mapping[str, Version] = {},
-        quick_in: Collection[str] = (),
-    ) -> None:
+    def isolate(self, slots: Mapping[str, Slot], *, quick_in: Collection[str] = ()) -> None:
         """Make these globals thread-local. `quick_in` names the functions that warm calls use."""
-        slots = {n: s for n, s in slots.items() if n not in since or self.has_feature(n, since[n])}
         for name in slots:
             if isinstance(value := self.get(name), (ContextVar, threading.local)):
                 raise Unfamiliar(f"{name} is now a {type(value).__name__}")

@@ -15,7 +15,7 @@ from .._rewrite.source import Source, defining_module
 from .._rewrite.target import Target, Version
 from .._state import race_log
 from .._torch import skipped_frames
-from . import report, settings
+from . import settings
 
 # All but the opt-in patches that are off, of which nothing is to be seen.
 WANTED = [name for name in PATCHES if not PATCHES[name].opt_in or name in settings.ENABLED]
@@ -82,10 +82,18 @@ def _active(module: str) -> list[str]:
     return [name for name in names if _package(module) not in _aside[name]]
 
 
+def _is_real(module: object) -> bool:
+    """A mock or a stub in a module's place was not run from a file."""
+    return issubclass(type(module), ModuleType) and isinstance(vars(module).get("__file__"), str)
+
+
 def patch(module: ModuleType, *, late: bool) -> None:
     """Run every patch's step for `module`. `late` means that the module may be in use."""
-    source = Source(module, late=late)
-    names = _active(module.__name__)
+    if not _is_real(module):
+        return
+    for name in list(_off) if _in_torch(module.__name__) else ():
+        _turn_off_dependants(name)
+    source, names = Source(module, late=late), _active(module.__name__)
     with skipped_frames.outside_dynamo():
         try:
             for name in names:
@@ -93,8 +101,6 @@ def patch(module: ModuleType, *, late: bool) -> None:
                     _not_needed[name][module.__name__] = reason
         finally:
             source.release()
-        if settings.REPORT and module.__name__ == "torch" and "torch" not in _seen:
-            report.print_at_exit()
         _seen[module.__name__] = module
         if names:
             skipped_frames.hide_package()
@@ -106,8 +112,7 @@ def _attempt(name: str, source: Source, run: Callable[[str, Step, Source, Versio
     """Run a step, and fail the patch if it goes wrong. Returns why it is not needed, if so."""
     module, entry = source.module.__name__, PATCHES[name]
     try:
-        path = entry.folder if "." in entry.folder else f"{entry.folder}.{name}"
-        code = importlib.import_module(f"fxtl_autopatch._patches.{path}")
+        code = importlib.import_module(f"fxtl_autopatch._patches.{entry.code}")
         run(name, getattr(code, entry.modules[module]), source, _version(module))
     except NotNeeded as reason:
         settings.debug(f"{name}: not needed in {module}: {reason}")
@@ -162,13 +167,20 @@ def _turn_off(name: str, state: str, reason: str) -> list[str]:
         return []
     _off[name] = state, reason
     settings.debug(f"{name}: {state}: {reason}")
-    dropped = [name]
-    for other, entry in PATCHES.items():
-        if name in entry.needs:
-            dropped += _turn_off(other, state, f"unsafe without {name}")
+    dropped = [name, *_turn_off_dependants(name)]
     while _applied[name]:
         _applied[name].pop().undo()
     return dropped
+
+
+def _turn_off_dependants(name: str) -> list[str]:
+    """Where that depends on torch's version, this is called again when torch is imported."""
+    until = PATCHES[name].until
+    if until and (not _is_real(sys.modules.get("torch")) or _torch_version() >= until):
+        return []
+    state, reason = _off[name][0], f"unsafe without {name}"
+    dependants = [other for other, entry in PATCHES.items() if name in entry.needs]
+    return [dropped for other in dependants for dropped in _turn_off(other, state, reason)]
 
 
 def _describe_failure(name: str) -> str:
@@ -232,6 +244,8 @@ def rehearse() -> None:
     that would start compile workers and fix settings that the program has yet to make."""
     from .._rewrite.rehearsal import Rehearsal, outline
 
+    if "torch" not in _seen:  # it is a mock
+        return
     for module in [module for module in TARGETS if module not in _seen and _active(module)]:
         if not _in_torch(module) and settings.ENABLED.isdisjoint(_active(module)):
             continue

@@ -46,28 +46,16 @@ def _counted(name: str, state: str) -> dict[str, Any]:
         return {"state": state, "prevented": None, "note": "not in force"}
     from . import apply
 
-    tallies = {id(tally): tally for target in apply.applied(name) for tally in target.tallies}
-    if not tallies:
+    race_counts = {
+        id(count): count for target in apply.applied(name) for count in target.race_counts
+    }
+    if not race_counts:
         return {"state": state, "prevented": None, "note": "cannot be counted cheaply"}
-    return {"state": state, "prevented": sum(t.meetings for t in tallies.values()), "note": ""}
-
-
-def print_at_exit() -> None:
-    import atexit
-    import functools
-    import json
-    import os
-
-    @functools.cache  # once, for a child may run both kinds of handler
-    def show() -> None:
-        print(f"fxtl_autopatch[{os.getpid()}]: {json.dumps(report(), indent=2)}", file=sys.stderr)
-
-    atexit.register(show)
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():  # a forked child may skip atexit
-        from multiprocessing.util import Finalize
-
-        Finalize(None, show, exitpriority=0)
+    return {
+        "state": state,
+        "prevented": sum(t.races_prevented for t in race_counts.values()),
+        "note": "",
+    }
 
 
 def assert_active() -> None:

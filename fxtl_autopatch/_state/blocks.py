@@ -70,7 +70,7 @@ class Switch(Slot):
                 return block  # type: ignore[no-any-return]
         return None
 
-    def cell(self) -> "Block | Switch":
+    def in_force(self) -> "Block | Switch":
         """The object whose `shared` this thread reads and writes."""
         if not self.holders:
             return self
@@ -83,14 +83,14 @@ class Switch(Slot):
         for block in reversed(blocks):
             if block.is_open and block.switch is self:
                 return block  # type: ignore[no-any-return]
-        self.meetings += len(self.holders) > (None in self.holders)
+        self.races_prevented += len(self.holders) > (None in self.holders)
         return self
 
     def get(self) -> Any:
-        return self.cell().shared if self.holders else self.shared
+        return self.in_force().shared if self.holders else self.shared
 
     def set(self, value: Any) -> None:
-        self.cell().shared = value
+        self.in_force().shared = value
 
     def take_over(self, value: Any, *, late: bool) -> None:
         self.shared = value

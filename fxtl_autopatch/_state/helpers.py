@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from . import holds, jobs
+from . import jobs, shared_changes
 from .jobs import Handovers, Job
 from .slots import Slot, discard
 from .threads import JOB, Values, current_job, get_ident, local, using
@@ -149,7 +149,7 @@ def _surround_run(thread: threading.Thread, context: Method) -> None:
         with context():
             stock()
 
-    make, take_back = holds.assignment(thread, "run", run)
+    make, take_back = shared_changes.assignment(thread, "run", run)
     make()
 
 
@@ -253,11 +253,11 @@ class Wrappers:
         self._take_back: dict[str, Callable[[], object]] | None = None
 
     def hold(self, holder: object) -> None:
-        holds.hold(self, holder, lambda: (self._put_in, self._take_out))
+        shared_changes.hold(self, holder, lambda: (self._put_in, self._take_out))
         self.cover_new_modules()
 
     def release(self, holder: object) -> None:
-        holds.release(self, holder)
+        shared_changes.release(self, holder)
 
     def names(self) -> list[str]:
         return [name.replace(":", ".") for name in self.makers]
@@ -284,9 +284,9 @@ class Wrappers:
         function = stock.__func__ if type(stock) is classmethod else stock.__get__(None, bases[0])
         wrapper: Any = functools.wraps(function)(self.makers[name](function))
         wrapper = classmethod(wrapper) if type(stock) is classmethod else wrapper
-        with holds.lock:
+        with shared_changes.lock:
             if self._take_back is not None and name not in self._take_back:
-                make, self._take_back[name] = holds.assignment(bases[0], method, wrapper)
+                make, self._take_back[name] = shared_changes.assignment(bases[0], method, wrapper)
                 make()
 
 

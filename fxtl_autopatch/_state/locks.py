@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import holds
+from . import shared_changes
 from .blocks import Switch
-from .slots import Tally
+from .slots import RaceCount
 
 
 class _Level:
@@ -25,7 +25,7 @@ class _Level:
         _levels.add(self)
 
 
-class Lock(Tally):
+class Lock(RaceCount):
     def __init__(self) -> None:
         super().__init__()
         self._level = Switch(_Level())
@@ -37,7 +37,7 @@ class Lock(Tally):
         return level.mutex
 
     def note_wait(self) -> None:
-        self.meetings += 1
+        self.races_prevented += 1
 
     def is_held_elsewhere(self) -> bool:
         """Whether it is held by a thread that this one does not work for."""
@@ -56,10 +56,10 @@ class Lock(Tally):
             level.is_held = False
 
 
-def lock_of(subject: object, tally: Tally) -> Lock:
+def lock_of(subject: object, count: RaceCount) -> Lock:
     """The lock of this one object. It lasts for as long as some thread has it or waits for it."""
-    with holds.lock:
-        tally.meetings += id(subject) in _by_subject
+    with shared_changes.lock:
+        count.races_prevented += id(subject) in _by_subject
         return _by_subject.setdefault(id(subject), Lock())
 
 

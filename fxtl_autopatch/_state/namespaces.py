@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from .._torch.callers import called_by_user
-from . import holds
+from . import shared_changes
 from .blocks import Switch
 
 # The id of each dispatcher, and what tells the function that it stands for in this thread.
@@ -35,6 +35,16 @@ def heed_properties(kind: Any) -> None:
         kind.__getattr__ = kind.__getattribute__
 
 
+class ClassAttribute:
+    """Stands on a class for an attribute whose value `read(the instance, or None)` gives."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read = read
+
+    def __get__(self, instance: Any, owner: object = None) -> Any:
+        return self._read(instance)
+
+
 class _View:
     """Reads like the module. An assignment is a block, which ends when the old value is put back.
 
@@ -48,8 +58,8 @@ class _View:
         vars(self).update(_module=module, _slots={})
 
     @property
-    def meetings(self) -> int:
-        return sum(slot.meetings for slot in list(self._slots.values()))
+    def races_prevented(self) -> int:
+        return sum(slot.races_prevented for slot in list(self._slots.values()))
 
     def __getattr__(self, name: str) -> Any:
         own = self._slots[name].get() if name in self._slots else None
@@ -63,12 +73,12 @@ class _View:
                 return
             block = slot.open()
             block.ends_at = block.shared
-            holds.hold(key, block, functools.partial(self._prepare, name))
+            shared_changes.hold(key, block, functools.partial(self._prepare, name))
             if called_by_user():
                 block.hand_to_helpers()
         elif value is None or value is block.ends_at:
             block.close()
-            holds.release(key, block)
+            shared_changes.release(key, block)
         block.shared = value
 
     def _shared(self, name: str) -> Any:
@@ -78,7 +88,7 @@ class _View:
     def _key(self, name: str) -> Any:
         raise NotImplementedError
 
-    def _prepare(self, name: str) -> holds.Change:
+    def _prepare(self, name: str) -> shared_changes.Change:
         raise NotImplementedError
 
 
@@ -88,8 +98,8 @@ class ByProperty(_View):
     def _key(self, name: str) -> Any:
         return self
 
-    def _prepare(self, name: str) -> holds.Change:
-        return holds.assignment(self._module, "__class__", _with_properties(self))
+    def _prepare(self, name: str) -> shared_changes.Change:
+        return shared_changes.assignment(self._module, "__class__", _with_properties(self))
 
 
 @functools.cache
@@ -115,7 +125,9 @@ def module_class(base: type, properties: dict[str, property]) -> type:
     members: dict[str, Any] = {**properties, "_fxtl_base": base, "__module__": base.__module__}
     # cloudpickle and dill know modules by their exact type.
     members["__reduce__"] = lambda module: (importlib.import_module, (module.__name__,))
-    heed_properties(kind := type(base.__name__, (base,), members))
+    kind = type(base.__name__, (base,), members)
+    if properties:
+        heed_properties(kind)
     return kind
 
 
@@ -130,9 +142,9 @@ class _ByDispatcher(_View):
     def _key(self, name: str) -> Any:
         return self, name
 
-    def _prepare(self, name: str) -> holds.Change:
+    def _prepare(self, name: str) -> shared_changes.Change:
         dispatcher = _dispatcher(self._slots[name], self._shared(name))
-        make, take_back = holds.assignment(self._module, name, dispatcher)
+        make, take_back = shared_changes.assignment(self._module, name, dispatcher)
 
         def noted(change: Callable[[], object]) -> None:
             vars(self)["swaps"] = self.swaps + 1

@@ -1,22 +1,23 @@
 """Values that each thread holds for itself."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .threads import Values, local
 
 
-class Tally:
+class RaceCount:
     """Counts how often a thread was kept from another's state."""
 
-    __slots__ = ("meetings",)
+    __slots__ = ("races_prevented",)
 
     def __init__(self) -> None:
-        self.meetings = 0
+        self.races_prevented = 0
 
 
-class Slot(Tally):
+class Slot(RaceCount):
     """A value that starts as `shared` in every thread."""
 
     __slots__ = ("holders", "shared")
@@ -32,7 +33,7 @@ class Slot(Tally):
             values = local.values
             if self in values:
                 return values[self]
-            self.meetings += 1
+            self.races_prevented += 1
         return self.shared
 
     def set(self, value: Any) -> None:
@@ -44,6 +45,15 @@ class Slot(Tally):
             values = local.values
             values.pop(self, None)
             self.holders.discard(id(values))
+
+    @contextmanager
+    def set_to(self, value: Any) -> Iterator[None]:
+        outer = self.get()
+        try:
+            self.set(value)
+            yield
+        finally:
+            self.set(outer)
 
     def take_over(self, value: Any, *, late: bool) -> None:
         """Start from a global's value. Found late, it may be that of another thread's block."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._state import holds
+from .._state import shared_changes
 from .._state.slots import Slot
 from .stream import DEFAULT
 
@@ -95,7 +95,7 @@ def _put_in_front(operators: list[Any], route: Router | None, route_gpu: GpuRout
 
 def register(route: Router, route_gpu: GpuRouter) -> None:
     global registered
-    with holds.lock:
+    with shared_changes.lock:
         if not registered:
             _put_in_front(_drawing_operators(), route, route_gpu)
             registered = True
@@ -103,7 +103,7 @@ def register(route: Router, route_gpu: GpuRouter) -> None:
 
 def register_fused(route_gpu: GpuRouter) -> None:
     global _fused_registered
-    with holds.lock:
+    with shared_changes.lock:
         if not _fused_registered:
             names = [name for name in _FUSED if hasattr(torch.ops.aten, name)]
             _put_in_front([getattr(torch.ops.aten, n).default for n in names], None, route_gpu)

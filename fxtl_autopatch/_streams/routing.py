@@ -15,7 +15,7 @@ import torch
 
 from .._state.blocks import Block, Switch
 from .._state.jobs import MAIN, Handovers, Job
-from .._state.slots import Tally
+from .._state.slots import RaceCount
 from .._state.threads import current_job, local, this_thread
 from . import gpus, kernels
 from .stream import DEFAULT, FIRST, Stream, same_state, state_of
@@ -62,7 +62,7 @@ class Policy:
 
 policy = Policy()
 scopes = Switch(Scope())
-kept_apart = Tally()
+kept_apart = RaceCount()
 
 
 def others_exist() -> bool:
@@ -87,7 +87,7 @@ def use(action: Callable[[Any], Any], *, draws: bool = True) -> Any:
         return action(own.generator)
     with own.lock:
         if own.generator is not DEFAULT:
-            kept_apart.meetings += 1
+            kept_apart.races_prevented += 1
             own.move_in()
         for observer in scope.observers:
             observer.before(job, own, draws=draws)

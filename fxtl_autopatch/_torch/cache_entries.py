@@ -8,6 +8,7 @@ guard that never passes. Those are kept from Dynamo's sight, so that they count 
 import dataclasses
 import sys
 import weakref
+from collections.abc import Callable
 from itertools import pairwise
 from operator import attrgetter
 from types import CodeType, SimpleNamespace
@@ -19,6 +20,7 @@ from .._state.threads import owner
 
 _FIELDS = ("code", "compile_id", "backend", "trace_annotation", "check_fn", "guard_manager")
 
+_FEW_REUSES = 16  # more than threads that start together make
 # The thread and code of each frame in the callback. C++ has a bare pointer to that code's cache.
 in_callback: dict[object, tuple[int, CodeType]] = {}
 # Every compile whose cache is still there.
@@ -65,7 +67,8 @@ class Compile:
 
     def __init__(self, result: Any, frame_code: CodeType, backend: object, region: int) -> None:
         guarded = getattr(result, "guarded_code", result)  # older versions return it bare
-        self.frame_code, self.region, self.thread = weakref.ref(frame_code), region, owner()
+        self.frame_code, self.region, self.reuses = weakref.ref(frame_code), region, 0
+        self.thread = weakref.ref(thread) if (thread := owner()) else lambda: None
         self._field = _manager_field(guarded)
         self._manager = weakref.ref(getattr(guarded, self._field))
         self._code = weakref.ref(guarded.code)
@@ -81,29 +84,45 @@ class Compile:
         return manager is None or hasattr(manager, "_fxtl_invalid")
 
     def serves(self, frame_locals: dict[str, Any], backend: object, region: int) -> bool:
-        own, manager = self._backend(), self._manager()
-        return (
-            self.region in (region, -1)
-            and (own is backend or (type(own) is type(backend) and own == backend))
-            and manager is not None
-            and not self.is_gone()
-            and bool(getattr(manager, "check", manager)(frame_locals))
-        )
+        own = self._backend()
+        same_backend = own is backend or (type(own) is type(backend) and own == backend)
+        return self.region in (region, -1) and same_backend and self._passes(frame_locals)
+
+    def _passes(self, frame_locals: dict[str, Any]) -> bool:
+        if (manager := self._manager()) is None or self.is_gone():
+            return False
+        return bool(getattr(manager, "check", manager)(frame_locals))
 
     def one_shot(self) -> Any:
         """What the callback returns in order to run this code once, or None if it is gone."""
         if (code := self._code()) is None:
             return None
-        guarded = dataclasses.replace(self._guarded, **{"code": code, self._field: _never()})
+        self.reuses += 1
+        lasting = self.reuses > _FEW_REUSES and not _stop_reordering()
+        manager = _hidden_manager(self._passes if lasting else None)
+        guarded = dataclasses.replace(self._guarded, **{"code": code, self._field: manager})
         return dataclasses.replace(self._result, guarded_code=guarded) if self._result else guarded
 
 
-def _never() -> Any:
+def _stop_reordering() -> bool:
+    """A hit moves its entry to the front, past other threads' look-ups, which then miss. Where
+    that cannot be turned off, a second entry for the same code makes such misses all but end."""
+    if switch := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None):
+        switch(False)
+    return bool(switch)
+
+
+def add_guard(manager: Any, passes: Callable[[Any], bool], reason: str) -> None:
+    add = manager.root.add_lambda_guard
+    add(passes, [reason], *[None] * ("arg2" in add.__doc__))  # newer ones take the user's stack
+
+
+def _hidden_manager(passes: Callable[[Any], bool] | None) -> Any:
     guards: Any = sys.modules["torch._dynamo.guards"]
     manager = (getattr(guards, "GuardManagerWrapper", None) or guards.GuardManager)()
     manager._fxtl_one_shot = True
-    if hasattr(guards, "DeletedGuardManagerWrapper"):
+    if passes is None and hasattr(guards, "DeletedGuardManagerWrapper"):
         manager.root = None  # as in an invalidated entry, which a look-up passes at no cost
     else:
-        manager.root.add_equals_match_guard(0, ["a one-shot entry from fxtl_autopatch"])
+        add_guard(manager, passes or (lambda _: False), "a one-shot entry from fxtl_autopatch")
     return manager

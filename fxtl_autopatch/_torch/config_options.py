@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
-from .._state import holds
+from .._state import shared_changes
 from .._state.blocks import Switch
 
 
@@ -39,7 +39,7 @@ def _switch(config: Any, key: str) -> Switch:
     entry = config._config[key]
     if not hasattr(entry, "user_override"):
         return _in_table(config, key)
-    with holds.lock:
+    with shared_changes.lock:
         if "_fxtl_switch" not in vars(entry):
             switch = vars(entry)["_fxtl_switch"] = _new_switch(entry.user_override)
             # Only entries that have been patched pay for the property.
@@ -83,7 +83,7 @@ class _Table(MutableMapping[str, Any]):
 
 
 def _in_table(config: Any, key: str) -> Switch:
-    with holds.lock:
+    with shared_changes.lock:
         if type(config._config) is dict:
             vars(config)["_config"] = _Table(config._config)
         table: _Table = config._config

@@ -16,12 +16,12 @@ import torch
 
 from .._state import helpers
 from .._state.blocks import Block, Switch
-from .._state.slots import Tally
+from .._state.slots import RaceCount
 from .._state.threads import get_ident
 
 Key = tuple[Any, ...]  # the name of a setter in torch._C, and the arguments before the value
 
-overlaps = Tally()
+overlaps = RaceCount()
 # Each is called when a user's block takes a switch from another thread's, with that block.
 on_conflict: list[Callable[["Choice"], None]] = []
 _open: list["Choice"] = []
@@ -98,7 +98,7 @@ class Choice:
 
     def __exit__(self, *error: object) -> None:
         self.is_leaving = True
-        overlaps.meetings += self.has_overlapped and bool(self.claims)
+        overlaps.races_prevented += self.has_overlapped and bool(self.claims)
         try:
             for claim in self.claims.values() if self.has_overlapped else ():
                 claim.hand_back()

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from .._state import helpers, holds
+from .._state import helpers, shared_changes
 from .._state.blocks import Switch
 
 # This thread's copies: of tables by their id, and of attributes by the module's id and the name.
@@ -68,7 +68,7 @@ class _Attribute:
         del self._holder(module)[self.name]
 
 
-def _put_table(module: Any, name: str) -> holds.Change:
+def _put_table(module: Any, name: str) -> shared_changes.Change:
     members = vars(module)
     shared = members[name]
     table = Table(shared)
@@ -99,13 +99,15 @@ def own_view(
         for module in tables_of:
             for name in ("_parameters", "_buffers"):
                 if isinstance(table := vars(module).get(name), dict) and table:
-                    holding = holds.holding((id(module), name), partial(_put_table, module, name))
+                    holding = shared_changes.holding(
+                        (id(module), name), partial(_put_table, module, name)
+                    )
                     stack.enter_context(holding)
                     if type(table := vars(module)[name]) is Table:
                         copy(id(table.shared), table.shared)
         for module, name, kind in attributes:
-            watch = partial(holds.assignment, kind, name, _Attribute(name))
-            stack.enter_context(holds.holding((kind, name), watch))
+            watch = partial(shared_changes.assignment, kind, name, _Attribute(name))
+            stack.enter_context(shared_changes.holding((kind, name), watch))
             copy((id(module), name), vars(module), {name})
         helpers.follow_helpers(helpers.FOR_GOOD)
         stack.callback(_keep_changes, before)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._state import helpers, holds
+from .._state import helpers, shared_changes
 from .._state.namespaces import module_class
 from .._state.slots import Slot
 from .._traced.dtype_mode import Imitation, getter_for, real_default
@@ -36,11 +36,13 @@ def imitate(dtype: Any) -> None:
             return
         imitation = Imitation()
         _put_on_stack(imitation)
-        holds.hold(__name__, id(imitation), _prepare)
+        shared_changes.hold(__name__, id(imitation), _prepare)
         helpers.follow_helpers(helpers.FOR_GOOD)
         helpers.surroundings.set(functools.partial(_sharing, imitation))
         # The finalizer is for a thread that ends without putting its dtype back.
-        _made_here.set(end := weakref.finalize(imitation, holds.release, __name__, id(imitation)))
+        _made_here.set(
+            end := weakref.finalize(imitation, shared_changes.release, __name__, id(imitation))
+        )
     mode.get().dtype = dtype
     if dtype is None:
         _put_on_stack(None)
@@ -52,16 +54,16 @@ def imitate(dtype: Any) -> None:
 @contextmanager
 def _sharing(imitation: Imitation) -> Iterator[None]:
     """Surrounds the work of a helper."""
-    outer = mode.get(), _made_here.get(), helpers.surroundings.get()
-    try:
-        _put_on_stack(imitation)
-        _made_here.set(None)
-        helpers.surroundings.set(functools.partial(_sharing, imitation))
-        yield
-    finally:
-        _put_on_stack(outer[0])
-        _made_here.set(outer[1])
-        helpers.surroundings.set(outer[2])
+    outer = mode.get()
+    with (
+        _made_here.set_to(None),
+        helpers.surroundings.set_to(functools.partial(_sharing, imitation)),
+    ):
+        try:
+            _put_on_stack(imitation)
+            yield
+        finally:
+            _put_on_stack(outer)
 
 
 def _put_on_stack(imitation: Imitation | None) -> None:
@@ -103,10 +105,8 @@ def _init(tensor: Any, *args: Any, **kwargs: Any) -> None:
             tensor.data = torch.tensor(first, dtype=dtype, device=tensor.device)
 
 
-def _prepare() -> holds.Change:
-    makes, take_backs = zip(
-        holds.assignment(torch, "__class__", _torch_class(torch.__class__)),
-        holds.assignment(torch.Tensor, "__init__", _init),
-        strict=True,
+def _prepare() -> shared_changes.Change:
+    return shared_changes.together(
+        shared_changes.assignment(torch, "__class__", _torch_class(torch.__class__)),
+        shared_changes.assignment(torch.Tensor, "__init__", _init),
     )
-    return lambda: [make() for make in makes], lambda: [undo() for undo in take_backs]

@@ -29,7 +29,21 @@ STATE = {
     "generator_lock": "get_state",
     "global_settings": "guards",
     "graph_modules": "_use_lazy_graph_module_flag",
-    "shared_parameters": "create_functional_call",
+    "shared_parameters": "parameters_and_buffers",
+    "stale_guards": "CheckFunctionManager",
+    "dynamo_switches": "set_skip_guard_eval_unsafe",
+    "default_dtype": "set_default_dtype",
+    "autocast_cache": "clear_autocast_cache",
+    "dual_level": "JVP_NESTING",
+    "mmap_options": "set_default_mmap_options",
+    "module_trackers": "_fw_pre_hook",
+    "collectives": "_pg_coalesce_state",
+    "profiler_threads": "prepare_trace",
+    "export_attributes": "_detect_attribute_assignment",
+    "backend_flags": "set_flags",
+    "own_kernels": "aot_module_simplified",
+    "jit_script": "create_script_module",
+    "constant_names": "_qualname_counter",
     "config_patch": "prior",
     "config_inheritance": "user_override",
     "stance": "_stance",
@@ -57,15 +71,15 @@ STATE = {
     "sparse_loading": "_sparse_tensors_to_validate",
     "safe_globals": "_marked_safe_globals_set",
     "traced_imports": "istype",
-    "race_warnings": "set_default_dtype",
     "cuda_graphs": "mark_step_counter",
     "autotuning": "launchers",
     "recompile_limits": "call_user_compiler",
     "current_gpu": "call_user_compiler",
     "late_compiles": "ThreadPoolExecutor",
 }
-# The first two change no name of torch's. The third's modules are not torch's.
-assert STATE.keys() == PATCHES.keys() - {"first_imports", "thread_seeds", "model_loading"}
+NO_NAME_OF_TORCHS = {"first_imports", "thread_seeds", "race_warnings"}
+LIBRARIES = {"model_loading", "accelerate_state", "peft_requests"}
+assert STATE.keys() == PATCHES.keys() - NO_NAME_OF_TORCHS - LIBRARIES
 
 # Tries each step on an outline of the changed source, as strict mode does. The outlines come from
 # a folder, so the torch that is running stays as it is.
@@ -90,7 +104,7 @@ for folder in pathlib.Path(sys.argv[1]).iterdir():
         return spec
 
     rehearsal._find = find_changed
-    code = importlib.import_module(f"fxtl_autopatch._patches.{patch.folder}.{folder.name}")
+    code = importlib.import_module(f"fxtl_autopatch._patches.{patch.code}")
     found[folder.name] = ""
     for module, step in patch.modules.items():
         if file(module).exists():
@@ -127,6 +141,50 @@ def test_a_renamed_state_is_a_failure_that_shows_both_sides(tmp_path):
     assert len(errors) > 25
     shown = r"expected `.+`, but line \d+ has `.*`"
     assert [name for name, error in errors.items() if not re.search(shown, error)] == []
+
+
+RENAME_EACH = """
+import importlib, json, random, re, sys, types, torch, fxtl_autopatch
+from fxtl_autopatch._errors import Unfamiliar
+from fxtl_autopatch._rewrite import recompile, rehearsal
+from fxtl_autopatch._rewrite.source import Source
+from fxtl_autopatch._runtime import apply
+
+fxtl_autopatch.assert_active()
+reads = {
+    (patch, target.module.__name__, function.__code__.co_firstlineno, name.rpartition(".")[2])
+    for patch in apply.WANTED
+    for target in apply._applied[patch]
+    for function, edits in target.edits
+    for edit in edits
+    for name in recompile.names_read(edit.template)
+    if name not in (*dir(__builtins__), "torch") and target.module.__name__.startswith("torch")
+}
+reads, missed = sorted(reads), []
+random.Random(0).shuffle(reads)
+for patch, module, line, name in reads:
+    real = Source(apply._seen[module])
+    text = re.sub(rf"\\b{name}\\b", f"{name}_v2", real.text)
+    outline = types.ModuleType(module)
+    code = compile(text, real.module.__file__, "exec", dont_inherit=True)
+    vars(outline).update(rehearsal._members(code, vars(outline), ""))
+    source = Source(outline)
+    source.text = text
+    steps = importlib.import_module(f"fxtl_autopatch._patches.{apply.PATCHES[patch].code}")
+    try:
+        step = getattr(steps, apply.PATCHES[patch].modules[module])
+        step(rehearsal.Rehearsal(source, apply._torch_version()))
+        missed.append([patch, module, name])
+    except Unfamiliar:
+        pass
+print(json.dumps([len(reads), missed]))
+"""
+
+
+def test_each_name_that_an_edit_reads_is_checked():
+    count, missed = last_json(python(RENAME_EACH))
+    assert count > 40
+    assert missed == []
 
 
 def test_reformatted_source_is_no_failure(tmp_path):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fxtl_autopatch._state import holds
+from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.blocks import Switch, TemporarySwitch
 from fxtl_autopatch._state.namespaces import MATH, behind, view_of
 from fxtl_autopatch._state.slots import MutableSlot, Slot, copy_for_helper
@@ -92,6 +92,8 @@ def test_a_dispatcher_gives_each_thread_its_function():
 
 def test_another_wrapper_on_top_of_ours_stays():
     owner = SimpleNamespace(function="stock")
-    with holds.holding("key", lambda: holds.assignment(owner, "function", "ours")):
+    with shared_changes.holding(
+        "key", lambda: shared_changes.assignment(owner, "function", "ours")
+    ):
         owner.function = "theirs"
     assert owner.function == "theirs"

@@ -25,7 +25,7 @@ from pathlib import Path
 import fxtl_autopatch
 
 TIMEOUT = 300
-SETTINGS = ("alone", "ticking", "pool", "instrumented", "device")
+SETTINGS = ("alone", "ticking", "pool", "instrumented", "device", "worker")
 
 # Every intended difference from stock that a program with one busy thread can see, and what keeps
 # it out of the comparison. docs/patches.md gives the reasons.
@@ -61,6 +61,8 @@ def program(number, setting):
     if setting == "device" and hasattr(torch.utils._config_module, "ContextVar"):
         left_out.append(steps.assign)
         blocks.remove("patch")
+    if setting == "warm pool":  # only the main thread's assignments are meant to reach a pool
+        left_out.append(steps.assign)
     usable = [step for step in steps.STEPS if step not in left_out]
     usable += [steps.checkpoint] * 15 * (setting == "device")
     parts = [(None, [(steps.seed, number)])]
@@ -100,13 +102,18 @@ def run_program(number, setting):
 
         sentry_sdk.init(dsn=None, auto_enabling_integrations=False)  # sends nothing
         ThreadingInstrumentor().instrument()
+    if setting == "worker":  # blocks are opened off the main thread, around a pool that is warm
+        with ThreadPoolExecutor(1) as outer:
+            return outer.submit(run_program, number, "warm pool").result(TIMEOUT)
     if setting in ("ticking", "instrumented"):
         threading.Thread(target=tick, daemon=True).start()
     if setting == "device":
         import stand_in
 
         steps.device = stand_in.DEVICES[1]
-    pool = ThreadPoolExecutor(1) if setting in ("pool", "instrumented") else None
+    pool = ThreadPoolExecutor(1) if setting in ("pool", "instrumented", "warm pool") else None
+    if setting == "warm pool":
+        pool.submit(int).result(TIMEOUT)
     said, log = [], []
     warnings.simplefilter("always")
     warnings.showwarning = lambda message, kind, file, *_: said.append(

@@ -1,14 +1,20 @@
 """The steps from which differential.py makes programs. Each takes a seeded `random.Random` for its
 choices, and returns what a user could see."""
 
+import contextlib
 import importlib
 import io
 import math
+import mmap
+import os
 import pickle
 import random
+import tempfile
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import cloudpickle
 import torch
@@ -282,6 +288,149 @@ def save_and_load(rng):
     return repr(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
 
+def swap_weights(rng):
+    net = rng.choice([Net, FansOut])()
+    weights = {name: weight * 2 for name, weight in net.named_parameters() if rng.random() < 0.8}
+    functions = [
+        lambda x: torch.func.functional_call(net, weights, x),
+        lambda x: torch.func.functional_call(torch.compile(Net(), backend=BACKENDS[1]), {}, x),
+        torch.compile(
+            lambda x: torch.func.functional_call(plain, {"scale": x[0]}, x), **compile_options(rng)
+        ),
+    ]
+    plain = Net()
+    return run_backward(rng.choice(functions), data(rng)), net.state_dict(), repr(net._parameters)
+
+
+def forward_mode(rng):
+    def tangent(x):
+        return torch.func.jvp(torch.sin, (x,), (x,))[1]
+
+    x = data(rng).detach()
+    nested = lambda t: torch.func.jvp(tangent, (t,), (t,))  # noqa: E731
+    functions = [
+        tangent,
+        nested,
+        torch.func.jacfwd(torch.cos),
+        torch.compile(tangent, backend="eager"),
+    ]
+    with torch.autograd.forward_ad.dual_level() if rng.random() < 0.2 else contextlib.nullcontext():
+        return rng.choice(functions)(x)
+
+
+def mixed_precision(rng):
+    net = Net()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss, cached = net(net(data(rng))).sum(), torch.is_autocast_cache_enabled()
+    return torch.autograd.grad(loss, net.linear.weight), cached
+
+
+def scope_a_dtype(rng):
+    """As a user does, or as a library does, which is known by its module's name."""
+    names = {"__name__": rng.choice(["__main__", "transformers.stand_in"]), "torch": torch}
+    set_dtype, before = (
+        eval("lambda d: torch.set_default_dtype(d)", names),
+        torch.get_default_dtype(),
+    )
+    set_dtype(rng.choice([torch.float64, torch.bfloat16, torch.float32, torch.int32]))
+    try:
+        return (
+            Net().state_dict(),
+            torch.arange(3) / 7,
+            torch.get_default_dtype(),
+            torch.Tensor([0.1]),
+        )
+    finally:
+        set_dtype(before)
+
+
+def choose_kernels(rng):
+    backends = torch.backends
+    blocks = [backends.cudnn.flags, backends.mkldnn.flags, BLOCKS["sdpa"]]
+    with rng.choice(blocks)(), rng.choice(blocks)():
+        backends.cudnn.benchmark = rng.random() < 0.5
+        attend = lambda t: F.scaled_dot_product_attention(*[t[None, None]] * 3)  # noqa: E731
+        saving = lambda t: checkpointing.checkpoint(attend, t, use_reentrant=False)  # noqa: E731
+        function = rng.choice([saving, torch.compile(attend, backend=BACKENDS[2])])
+        return run_backward(function, data(rng)), settings()
+
+
+def map_a_file(rng):
+    options, flags = (
+        torch.serialization.set_default_mmap_options,
+        [mmap.MAP_SHARED, mmap.MAP_PRIVATE],
+    )
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save(torch.ones(2), file.name)
+        with options(rng.choice(flags)):
+            torch.load(file.name, mmap=True).add_(1)
+        torch.load(file.name, mmap=True).add_(2)
+        return torch.load(file.name)
+
+
+def export_with_state(rng):
+    class Counts(Net):
+        def forward(self, x):
+            self.calls += 1
+            self.total = self.total + x.sum()
+            return torch.cond(x.sum() > 0, self.linear, torch.sin, (x,))
+
+    net, x = Counts(), data(rng).detach()
+    net.calls = 0
+    net.register_buffer("total", torch.zeros(()))
+    with torch.no_grad():
+        return str(torch.export.export(net, (x,), strict=False).graph), net.calls, net.state_dict()
+
+
+def profile(rng):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        data(rng).sin()
+    return sorted({event.name for event in profiler.events()})
+
+
+def with_mocks(rng):
+    names = ["torch.set_default_dtype", "torch.compiler.is_compiling", "threading.Thread.start"]
+    with mock.patch(rng.choice([*names, "torch.nn.Module.train"]), return_value=False):
+        return rng.choice([choose_kernels, mixed_precision, draw])(rng)
+
+
+def interrupt(rng):
+    def interrupted(*args):
+        raise KeyboardInterrupt
+
+    net, x = Net(), data(rng)
+    net.linear.register_forward_hook(interrupted)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        rng.choice([BLOCKS["sdpa"], torch.backends.cudnn.flags])(),
+    ):
+        torch.func.functional_call(net, {"scale": x[0]}, x)
+    return net.state_dict()
+
+
+def finalize(rng):
+    """A finalizer that uses torch runs in the middle of a swap."""
+    net, found = Net(), []
+    garbage = [Net()]
+    weakref.finalize(garbage[0], lambda: found.append(choose_kernels(rng)))
+    net.linear.register_forward_hook(lambda *args: garbage.clear())
+    return torch.func.functional_call(net, {"scale": torch.zeros(4)}, data(rng)), found
+
+
+def fork(rng):
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            with BLOCKS["sdpa"](), torch.no_grad():
+                made = torch.func.functional_call(Net(), {"scale": torch.rand(4)}, data(rng))
+            os.write(writing, repr([made.tolist(), settings()["kernels"]]).encode())
+        finally:
+            os._exit(0)
+    os.close(writing), os.waitpid(child, 0)
+    with open(reading) as pipe:
+        return pipe.read()
+
+
 def set_globally(rng):
     rng.choice(
         [
@@ -306,6 +455,8 @@ STEPS = [
     *(eager_operator, count_flops, import_more, pickle_something, save_and_load, set_globally),
     *(assign, compile_module, compile_module, checkpoint, checkpoint, *[compile_function] * 5),
 ]
+STEPS += [swap_weights, forward_mode, mixed_precision, scope_a_dtype, choose_kernels, map_a_file]
+STEPS += [export_with_state, profile, with_mocks, interrupt, finalize, fork]
 BLOCKS = {
     "force_eager": lambda: torch.compiler.set_stance("force_eager"),
     "fail_on_recompile": lambda: torch.compiler.set_stance("fail_on_recompile"),
@@ -314,6 +465,7 @@ BLOCKS = {
     "early_stop": lambda: checkpointing.set_checkpoint_early_stop(False),
     "cached": parametrize.cached,
     "sdpa": lambda: attention.sdpa_kernel(attention.SDPBackend.MATH),
+    "flags": lambda: torch.backends.mkldnn.flags(enabled=False),
     "safe_globals": lambda: torch.serialization.safe_globals([range, slice]),
 }
 
@@ -325,6 +477,7 @@ def settings():
         "determinism": torch.are_deterministic_algorithms_enabled(),
         "tf32": getattr(matmul, "fp32_precision" if torch.__version__ >= "2.9" else "allow_tf32"),
         "kernels": [torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()],
+        "cudnn": [torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark],
         "anomaly detection": torch.is_anomaly_enabled(),
         "compiling": [torch.compiler.is_compiling(), torch.fx._symbolic_trace.is_fx_tracing()],
         "stance": repr(getattr(torch._dynamo.eval_frame, "_stance", None)),

@@ -44,7 +44,14 @@ def test_drafter_on_device_threads(stand_in_built):
 
 
 def test_differential(stand_in_built):
-    settings = ["alone", "ticking", "pool", "instrumented", *["device"] * (TORCH >= (2, 6))]
+    settings = [
+        "alone",
+        "ticking",
+        "pool",
+        "instrumented",
+        "worker",
+        *["device"] * (TORCH >= (2, 6)),
+    ]
     command = [ROOT / "tests/whole/differential.py", "--programs=4", "--settings", *settings]
     assert run(sys.executable, *command).stdout.endswith(" 0 that differ\n")
 

@@ -9,18 +9,18 @@ import torch
 from ..._errors import NotNeeded
 from ..._rewrite.edits import surround
 from ..._rewrite.target import Target
-from ..._state.slots import Tally
+from ..._state.slots import RaceCount
 from ..._state.threads import get_ident, owner
 
 _inside: dict[int, int] = {}  # the threads under autocast, and the id of whom each works for
-_overlaps = Tally()
+_overlaps = RaceCount()
 
 
 def _entered() -> None:
-    if not _overlaps.meetings:
+    if not _overlaps.races_prevented:
         _inside[get_ident()] = id(owner())
-        _overlaps.meetings += len(set(_inside.values())) > 1
-    if _overlaps.meetings:
+        _overlaps.races_prevented += len(set(_inside.values())) > 1
+    if _overlaps.races_prevented:
         torch.set_autocast_cache_enabled(False)  # for this thread, until the block ends
 
 

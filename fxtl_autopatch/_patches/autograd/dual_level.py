@@ -11,7 +11,7 @@ from typing import Any
 
 from ..._rewrite.edits import require, surround
 from ..._rewrite.target import Target
-from ..._state.holds import shared_context
+from ..._state.shared_changes import shared_context
 from ..._state.threads import has_company
 
 _ON_THE_SHARED_LEVEL = """

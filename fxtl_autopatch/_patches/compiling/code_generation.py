@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._rewrite.edits import substitute, surround
 from ..._rewrite.target import Target
-from ..._state.holds import shared_context
+from ..._state.shared_changes import shared_context
 from ..._state.threads import local
 
 _OWN_NAME = """\

@@ -12,7 +12,7 @@ import torch
 
 from ..._rewrite.edits import prologue, require, surround, within
 from ..._rewrite.target import Target
-from ..._state.slots import Tally
+from ..._state.slots import RaceCount
 from ..._state.threads import current, get_ident
 from ..._torch.cache_entries import (
     Compile,
@@ -36,7 +36,7 @@ with compile_lock, _fxtl_dynamo.held():
 """
 _KEY = "_fxtl_compiles"
 
-_reuses = Tally()
+_reuses = RaceCount()
 
 
 class CacheMiss:
@@ -59,7 +59,7 @@ class CacheMiss:
         for earlier in self.frame_state.get(_KEY, ()):
             if earlier.serves(self.frame.f_locals, _backend(self.callback), region()):
                 self.found = None if _ranks_compile_together() else earlier.one_shot()
-                _reuses.meetings += self.found is not None
+                _reuses.races_prevented += self.found is not None
                 break
         return self.found is not None
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._rewrite.target import Target
-from ..._state import holds
+from ..._state import shared_changes
 
 _COMPILER = ("torch._dynamo.", "torch._inductor.")
 _importlib: Any = sys.modules["_frozen_importlib"]
@@ -38,7 +38,7 @@ def _sharing(stock: Callable[[str], Any]) -> Callable[[str], Any]:
 
 def begin(target: Target) -> None:
     wrapper = _sharing(_importlib._get_module_lock)
-    make, take_back = holds.assignment(_importlib, "_get_module_lock", wrapper)
+    make, take_back = shared_changes.assignment(_importlib, "_get_module_lock", wrapper)
     target.change(make, take_back)
     _take_back.append(take_back)
     target.declare("importlib._bootstrap._get_module_lock", "is wrapped until Dynamo has loaded")

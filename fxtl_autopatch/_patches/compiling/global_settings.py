@@ -15,7 +15,7 @@ import torch
 from ..._rewrite.edits import prologue, require, substitute, surround, within, wrap_body
 from ..._rewrite.target import Target
 from ..._state.namespaces import BUILTINS
-from ..._state.slots import Slot, Tally
+from ..._state.slots import RaceCount, Slot
 from ..._state.threads import get_ident
 from ..._torch.kernel_choices import others_have_chosen
 from . import anomaly_detection
@@ -60,7 +60,7 @@ _ATTEMPTS = 4
 
 _watches: dict["Watch", None] = {}
 _can_retry = Slot(False)
-_left_alone = Tally()
+_left_alone = RaceCount()
 
 
 class Watch:
@@ -84,7 +84,7 @@ class Watch:
             return (lambda *args: None) if unsafe else setter
 
         def repeat(*args: object, **kwargs: object) -> None:
-            _left_alone.meetings += 1
+            _left_alone.races_prevented += 1
             try:  # this thread may have set it too, while it traced
                 self.foreign[setting]()
             except (RuntimeError, TypeError):  # as the other thread's call did

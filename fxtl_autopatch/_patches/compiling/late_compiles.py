@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from ..._rewrite.target import Target
-from ..._state import holds
+from ..._state import shared_changes
 
 
 def _main_thread_has_returned() -> bool:
@@ -21,8 +21,12 @@ def _main_thread_has_returned() -> bool:
 
 
 def _import_pools() -> None:
-    no_handlers = partial(holds.assignment, threading, "_register_atexit", lambda *_: None)
-    with holds.holding(__name__, no_handlers) if _main_thread_has_returned() else nullcontext():
+    no_handlers = partial(shared_changes.assignment, threading, "_register_atexit", lambda *_: None)
+    with (
+        shared_changes.holding(__name__, no_handlers)
+        if _main_thread_has_returned()
+        else nullcontext()
+    ):
         for kind in ("thread", "process"):
             importlib.import_module(f"concurrent.futures.{kind}")
 

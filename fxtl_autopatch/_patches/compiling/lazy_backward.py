@@ -7,7 +7,7 @@ queue at that graph and look again. Warm calls take no lock.
 from ..._rewrite.edits import require, surround, wrap_body
 from ..._rewrite.target import Target
 from ..._state.locks import lock_of
-from ..._state.slots import Tally
+from ..._state.slots import RaceCount
 
 # In both, the original test for a finished compile is the second look.
 _METHOD = """
@@ -24,7 +24,7 @@ if CompiledFunction.compiled_bw is None:
 
 
 def apply(target: Target) -> None:
-    target.provide(lock_of=lock_of, waits=(waits := Tally()))
+    target.provide(lock_of=lock_of, waits=(waits := RaceCount()))
     if target.has_feature("_AutogradBackwardCompiler", since=(2, 12)):
         edits = require("self.compiled_bw is not None"), wrap_body(_METHOD)
         target.edit("_AutogradBackwardCompiler.get_or_compile", *edits)

@@ -6,8 +6,7 @@ one that was traced. A graph that is out of date serves the call that made it, a
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -16,8 +15,9 @@ import torch
 from ..._rewrite.edits import prologue, surround, within, wrap_body
 from ..._rewrite.target import Target
 from ..._state.namespaces import original
-from ..._state.slots import Slot, Tally
+from ..._state.slots import RaceCount, Slot
 from ..._state.threads import has_company
+from ..._torch.cache_entries import add_guard
 
 _SCALARS = (
     bool,
@@ -37,7 +37,7 @@ _BY_IDENTITY = ("ID", "BOOL", "NONE", "FUNCTION", "CLOSURE", "BUILTIN", "CLASS",
 _MOVED_BY_TRACING = ("JVP_NESTING", "._current_level")
 
 _compile = Slot(None)
-_discarded = Tally()
+_discarded = RaceCount()
 
 
 def _name(source: Any) -> str:
@@ -104,14 +104,8 @@ class _Compile:
         self.is_stale = False
 
 
-@contextmanager
-def _compiling() -> Iterator[None]:
-    outer = _compile.get()
-    try:
-        _compile.set(_Compile() if has_company() else None)
-        yield
-    finally:
-        _compile.set(outer)
+def _compiling() -> AbstractContextManager[None]:
+    return _compile.set_to(_Compile() if has_company() else None)
 
 
 def _note(builder: Any, value: Any) -> None:
@@ -137,10 +131,8 @@ def _disarm(guards: Any) -> None:
     """The entry stays in the cache, so that a value that keeps changing meets the usual limit."""
     if (current := _compile.get()) is not None and current.is_stale:
         manager = getattr(guards, "guard_manager", None) or guards.check_fn
-        add = manager.root.add_lambda_guard
-        no_stack = [None] * ("arg2" in add.__doc__)
-        add(lambda _: False, ["another thread changed a value during the compile"], *no_stack)
-        _discarded.meetings += 1
+        add_guard(manager, lambda _: False, "another thread changed a value during the compile")
+        _discarded.races_prevented += 1
 
 
 def frames(target: Target) -> None:

@@ -15,15 +15,15 @@ import torch
 from ..._errors import NotNeeded
 from ..._rewrite.edits import locked, substitute, within
 from ..._rewrite.target import Target
-from ..._state import holds
+from ..._state import shared_changes
 from ..._state.hooks import OwnWork, inside
 from ..._state.locks import lock_of
-from ..._state.slots import Tally
+from ..._state.slots import RaceCount
 from ..._state.threads import has_company, owner
 
 _MISSING = object()
 _exports: list["_Export"] = []
-_kept = Tally()
+_kept = RaceCount()
 
 
 class _Export(OwnWork):
@@ -52,7 +52,7 @@ class _Attributes:
     def update(self, saved: dict[str, Any]) -> None:
         for name, value in saved.items():
             if name in self.foreign:
-                _kept.meetings += 1
+                _kept.races_prevented += 1
                 value = self.foreign[name][1]
             self.members[name] = value
 
@@ -72,8 +72,10 @@ def _noting(stock: Any) -> Any:
     return assign
 
 
-def _prepare() -> holds.Change:
-    return holds.assignment(torch.nn.Module, "__setattr__", _noting(torch.nn.Module.__setattr__))
+def _prepare() -> shared_changes.Change:
+    return shared_changes.assignment(
+        torch.nn.Module, "__setattr__", _noting(torch.nn.Module.__setattr__)
+    )
 
 
 @contextmanager
@@ -82,7 +84,7 @@ def _watching(model: Any) -> Iterator[Any]:
         yield vars
         return
     export = _Export(model)
-    with export, holds.holding(__name__, _prepare):
+    with export, shared_changes.holding(__name__, _prepare):
         try:
             _exports.append(export)
             yield export.attributes

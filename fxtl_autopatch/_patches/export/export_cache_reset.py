@@ -13,12 +13,12 @@ import torch
 
 from ..._rewrite.edits import substitute, surround, under
 from ..._rewrite.target import Target
-from ..._state.slots import Tally
+from ..._state.slots import RaceCount
 from ..._state.threads import get_ident, owner
 from ..._torch.cache_entries import compiles, in_callback
 from ..._torch.compile_lock import DYNAMO
 
-_kept = Tally()
+_kept = RaceCount()
 
 
 def _others_use(code: CodeType | None = None) -> bool:
@@ -26,10 +26,10 @@ def _others_use(code: CodeType | None = None) -> bool:
     used: list[CodeType | None]
     used = [used for thread, used in list(in_callback.values()) if thread != get_ident()]
     for made in [reference() for reference in compiles.valuerefs()]:
-        if made and made.thread and made.thread is not owner() and made.thread.is_alive():
+        if made and (thread := made.thread()) and thread is not owner() and thread.is_alive():
             used += [] if made.is_gone() else [made.frame_code()]
     found = any(code is None or code is other for other in used)
-    _kept.meetings += found
+    _kept.races_prevented += found
     return found
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._rewrite.target import Target
-from ..._state import holds
+from ..._state import shared_changes
 from ..._state.slots import Slot
 
 _TABLES = ("py_kernels", "_dispatch_cache")
@@ -32,32 +32,25 @@ def _table(name: str) -> property:
     return property(get, lambda operator, value: holder(operator).__setitem__(name, value))
 
 
-def _prepare() -> holds.Change:
+def _prepare() -> shared_changes.Change:
     kind = torch._ops.OpOverload
+    properties = [shared_changes.assignment(kind, name, _table(name)) for name in _TABLES]
+    return shared_changes.together((lambda: None, _unregister_all), *properties)
 
-    def make() -> None:
-        for name in _TABLES:
-            setattr(kind, name, _table(name))
 
-    def take_back() -> None:
-        for name in _TABLES:
-            delattr(kind, name)
-        while _unregister:
-            _unregister.pop()()
-
-    return make, take_back
+def _unregister_all() -> None:
+    while _unregister:
+        _unregister.pop()()
 
 
 def _on_own_tables(stock: Any, operators: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-    outer = _own.get()
     copies = {
         id(operator): {"py_kernels": operator.py_kernels.copy(), "_dispatch_cache": {}}
         for operator in operators
     }
-    with holds.holding(__name__, _prepare), ExitStack() as stack:
-        stack.callback(_own.set, outer)
-        _own.set((outer or {}) | copies)
-        with holds.lock:  # the fake-tensor rules are shared, and must be added only once
+    with shared_changes.holding(__name__, _prepare), ExitStack() as stack:
+        stack.enter_context(_own.set_to((_own.get() or {}) | copies))
+        with shared_changes.lock:  # the fake-tensor rules are shared, and must be added only once
             stack.enter_context(stock(operators, *args, **kwargs))
         yield
 

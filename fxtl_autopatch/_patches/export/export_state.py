@@ -15,10 +15,10 @@ from ..._rewrite.edits import locked, prologue, substitute
 from ..._rewrite.target import Target
 from ..._state.slots import MutableSlot, Slot
 from ..._torch.compile_lock import DYNAMO
+from ..rows import per_thread
 
-
-def trace(target: Target) -> None:
-    target.isolate({"_EXPORT_MODULE_HIERARCHY": Slot(None), "_EXPORT_FLAGS": Slot(None)})
+trace = per_thread({"_EXPORT_MODULE_HIERARCHY": (None, (2, 4)), "_EXPORT_FLAGS": (None, (2, 4))})
+passes = per_thread({"_DISABLE_ATEN_TO_ASSERTION_PASS": (False, (2, 8))})
 
 
 def pre_dispatch(target: Target) -> None:
@@ -48,11 +48,6 @@ def files(target: Target) -> None:
         prologue("_fxtl_reducers = _fxtl_Reducers()"),
         Reducers=_Reducers,
     )
-
-
-def passes(target: Target) -> None:
-    target.only_with("_DISABLE_ATEN_TO_ASSERTION_PASS", since=(2, 8))
-    target.isolate({"_DISABLE_ATEN_TO_ASSERTION_PASS": Slot(False)})
 
 
 def capture(target: Target) -> None:

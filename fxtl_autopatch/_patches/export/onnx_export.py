@@ -5,21 +5,16 @@ the exporting thread alone. The TorchScript exporter keeps state in C++, so thre
 """
 
 from ..._errors import NotNeeded
-from ..._rewrite.edits import locked, substitute
+from ..._rewrite.edits import substitute
 from ..._rewrite.target import Target
 from ..._state.locks import Lock
-from ..._state.slots import Slot
+from ..rows import in_turns, per_thread
 
-_lock, _translating = Lock(), Lock()
-
-
-def flag(target: Target) -> None:
-    target.isolate({"_is_onnx_exporting": Slot(False)})
-
-
-def script_exporter(target: Target) -> None:
-    target.edit("_export", locked("_fxtl_exporter"), exporter=_lock)
-    target.count(_lock)
+_lock = Lock()
+flag = per_thread({"_is_onnx_exporting": (False, (2, 8))})
+script_exporter = in_turns(_lock, "_export")
+# It keeps the graph that it is building in globals, its own and onnxscript's.
+dynamo_exporter = in_turns(Lock(), "_exported_program_to_onnx_program")
 
 
 def old_script_exporter(target: Target) -> None:
@@ -39,9 +34,3 @@ def package(target: Target) -> None:
 def question(target: Target) -> None:
     edit = substitute("GLOBALS.in_onnx_export", by="HERE and not _fxtl_elsewhere()")
     target.edit("is_in_onnx_export", edit, elsewhere=_lock.is_held_elsewhere)
-
-
-def dynamo_exporter(target: Target) -> None:
-    """It keeps the graph that it is building in globals, its own and onnxscript's."""
-    target.edit("_exported_program_to_onnx_program", locked("_fxtl_turns"), turns=_translating)
-    target.count(_translating)

@@ -11,7 +11,7 @@ from typing import Any
 from ..._rewrite.edits import require, wrap_body
 from ..._rewrite.target import Target
 from ..._state.locks import lock_of
-from ..._state.slots import Tally
+from ..._state.slots import RaceCount
 from ..._state.threads import local
 
 # The id tells a tuner from its pickled copy, which starts over.
@@ -28,7 +28,7 @@ else:
 
 
 def inductor(target: Target) -> None:
-    tuner, waits = target.get("CachingAutotuner"), Tally()
+    tuner, waits = target.get("CachingAutotuner"), RaceCount()
     target.change(lambda: setattr(tuner, "_fxtl_launched", None), lambda: None)
     edits = require("self.launchers"), wrap_body(_FIRST_LAUNCH_ALONE)
     target.edit("CachingAutotuner.run", *edits, lock_of=lock_of, waits=waits)

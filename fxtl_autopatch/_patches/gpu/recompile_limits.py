@@ -17,7 +17,7 @@ import torch
 from ..._errors import NotNeeded
 from ..._rewrite.edits import prologue, substitute, wrap_body
 from ..._rewrite.target import Target
-from ..._state.slots import Tally
+from ..._state.slots import RaceCount
 from ..._state.threads import local
 from ..._torch.cache_entries import real_entries, region
 
@@ -26,7 +26,7 @@ Places = dict[str, int]  # an expression as guards write it, and the GPU that it
 # Keys in the frame's state, which a reset forgets along with the cache.
 _COMPILES, _AT_LIMIT = "_fxtl_gpus_of_compiles", "_fxtl_gpus_at_limit"
 _CURRENT_GPU = re.compile(r"\.current_device(_index)?\(\)$")
-_spared = Tally()
+_spared = RaceCount()
 
 
 def _gpu_of(value: object) -> int | None:
@@ -82,7 +82,7 @@ def _for_each_gpu(stock: Callable[..., Any], frame: Any, frame_state: Any) -> Ca
             own_id = compile_id.frame_compile_id - len(others)
             own_id = dataclasses.replace(compile_id, frame_compile_id=own_id)
             verdict = stock(_without(size, others, frame), own_id)
-            _spared.meetings += not verdict[0]
+            _spared.races_prevented += not verdict[0]
         own = [places for n, places in compiles.items() if places and n not in others]
         # A refused compile counts against the accumulated limit too, so it must have a GPU.
         places = compiles[compile_id.frame_compile_id] = own[-1] if own and verdict[0] else {}

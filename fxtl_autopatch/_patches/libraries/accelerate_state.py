@@ -14,8 +14,9 @@ from typing import Any
 from ..._errors import NotNeeded
 from ..._rewrite.edits import prologue, substitute, wrap_body
 from ..._rewrite.target import Target
-from ..._state import holds
-from ..._state.slots import Slot, Tally
+from ..._state import shared_changes
+from ..._state.namespaces import ClassAttribute
+from ..._state.slots import RaceCount, Slot
 from ..._state.threads import owner
 from .environment import ENVIRONMENT
 
@@ -54,7 +55,7 @@ class _Built:
 _newest = Home({})
 _own = Slot(None)
 _built: "weakref.WeakKeyDictionary[Any, _Built]" = weakref.WeakKeyDictionary()
-_kept_apart = Tally()
+_kept_apart = RaceCount()
 
 
 def _copied(dicts: Dicts) -> Dicts:
@@ -76,10 +77,10 @@ def _move_in(home: Home) -> None:
 
 def _before_a_change(accelerator: Any = None) -> Home:
     global _newest
-    with holds.lock:
+    with shared_changes.lock:
         home = _home()
         if home.is_used_by_another():
-            _kept_apart.meetings += 1
+            _kept_apart.races_prevented += 1
             home.users.discard(owner())
             inherited = {"PartialState": home.process_state.copy()}
             home = Home({kind: {} for kind in _CLASSES} | inherited)
@@ -102,11 +103,11 @@ def _using(accelerator: Any) -> None:
         return
     if _own.get() is built.home and built.changes == built.home.changes:
         return
-    with holds.lock:
+    with shared_changes.lock:
         home = built.home
         is_shared = built.changes != home.changes or len(home.accelerators) > 1
         if is_shared and built.builder != id(owner()) and owner() not in home.users:
-            _kept_apart.meetings += 1
+            _kept_apart.races_prevented += 1
             _take_along(accelerator, built)
         _move_in(built.home)
 
@@ -126,13 +127,9 @@ def _take_along(accelerator: Any, built: _Built) -> None:
                 state.__dict__ = new.dicts[kind]
 
 
-class _SharedState:
-    def __init__(self, kind: str, stock: object) -> None:
-        self.kind = kind
-
-    def __get__(self, state: Any, owner: object = None) -> dict[str, Any]:
-        """An object that is in use stays with its own dict."""
-        return (state is not None and vars(state)) or _home().dicts[self.kind]
+def _shared_state(kind: str, stock: object) -> ClassAttribute:
+    """An object that is in use stays with its own dict."""
+    return ClassAttribute(lambda state: getattr(state, "__dict__", None) or _home().dicts[kind])
 
 
 def states(target: Target) -> None:
@@ -141,7 +138,7 @@ def states(target: Target) -> None:
         raise NotNeeded("accelerate keeps its state per thread itself on XLA")
     target.change(lambda: _newest.dicts.update(stock), lambda: None)
     for kind in _CLASSES:
-        target.replace(f"{kind}._shared_state", partial(_SharedState, kind))
+        target.replace(f"{kind}._shared_state", partial(_shared_state, kind))
         target.edit(f"{kind}._reset_state", prologue("_fxtl_change()"), change=_before_a_change)
     target.count(_kept_apart)
 

@@ -5,7 +5,7 @@ import threading
 import weakref
 from typing import Any
 
-from ..._state import holds
+from ..._state import shared_changes
 from ..._state.slots import Slot
 from ..._state.threads import owner
 
@@ -27,7 +27,7 @@ class _Environment:
         return self.get(name) or os.environ[name]
 
     def __setitem__(self, name: str, value: str) -> None:
-        with holds.lock:
+        with shared_changes.lock:
             if name.startswith("ACCELERATE_") and (thread := owner()) is not None:
                 before = self._before_others(name)
                 self._latest[name] = weakref.ref(thread), value, before
@@ -44,7 +44,7 @@ class _Environment:
         return before if is_running and value == actual else actual
 
     def get(self, name: str, default: Any = None) -> Any:
-        with holds.lock:
+        with shared_changes.lock:
             is_ours = name in self._latest and self._latest[name][1] == os.environ.get(name)
             value = (is_ours and self._own.get().get(name)) or self._before_others(name)
         return default if value is None else value

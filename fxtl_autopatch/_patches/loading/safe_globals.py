@@ -9,10 +9,10 @@ from typing import Any
 
 from ..._rewrite.edits import prologue, substitute, surround
 from ..._rewrite.target import Target
-from ..._state.slots import Tally
+from ..._state.slots import RaceCount
 
 _open_blocks: list[tuple[object, frozenset[object]]] = []  # each manager, and its classes
-_overlaps = Tally()
+_overlaps = RaceCount()
 
 
 def _open(manager: object, classes: Any) -> None:
@@ -22,7 +22,7 @@ def _open(manager: object, classes: Any) -> None:
 def _close(manager: object) -> None:
     for block in [block for block in list(_open_blocks) if block[0] is manager][-1:]:
         _open_blocks.remove(block)
-        _overlaps.meetings += not block[1].isdisjoint(_in_blocks())
+        _overlaps.races_prevented += not block[1].isdisjoint(_in_blocks())
 
 
 def _in_blocks() -> set[object]:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial, wraps
 from typing import Any
 
-from ..._state import holds
+from ..._state import shared_changes
 from ..._state.namespaces import ByProperty
 from .generator_scopes import innermost
 
@@ -39,8 +39,8 @@ _FUNCTIONS = {name: _redirected(name) for name in _NAMES}
 def _redirecting() -> Iterator[None]:
     with ExitStack() as stack:
         for name in _PRIMITIVES:
-            change = partial(holds.assignment, random._inst, name, _FUNCTIONS[name])
-            stack.enter_context(holds.holding((__name__, name), change))
+            change = partial(shared_changes.assignment, random._inst, name, _FUNCTIONS[name])
+            stack.enter_context(shared_changes.holding((__name__, name), change))
         for name, function in _FUNCTIONS.items():
             if getattr(before := getattr(_module, name), "__self__", None) is random._inst:
                 stack.callback(setattr, _module, name, before)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._rewrite.edits import require, substitute, surround, wrap_body
 from ..._rewrite.target import Target
-from ..._state import helpers, holds
+from ..._state import helpers, shared_changes
 from ..._streams import forks, routing
 from ..._streams.own_streams import OwnStreams
 from ..._streams.tapes import Tape
@@ -31,8 +31,8 @@ def seeds(target: Target) -> None:
     generator_functions.route(target)
     forking = wrap_body("with _fxtl_forking(enabled and device_type != 'meta'): BODY")
     target.edit("fork_rng", require("enabled"), require("device_type"), forking, forking=_forking)
-    target.change(*holds.assignment(routing, "policy", _policy))
-    target.change(*holds.assignment(helpers, "listener", _policy))
+    target.change(*shared_changes.assignment(routing, "policy", _policy))
+    target.change(*shared_changes.assignment(helpers, "listener", _policy))
     for wrappers in (helpers.STARTS, helpers.SUBMITS, helpers.WAITS):
         for name in wrappers.names():
             target.declare(name, "has a call-through wrapper from the first seed or checkpoint on")

@@ -9,7 +9,7 @@ import weakref
 import torch
 
 from ..._rewrite.target import Target
-from ..._state import helpers, holds
+from ..._state import helpers, shared_changes
 from ..._state.jobs import MAIN, Job
 from ..._streams import gpus, routing
 from ..._streams.routing import Scope
@@ -40,7 +40,7 @@ class _StreamForEveryThread(routing.Policy):
             return scope.detour
         holder = self._holder(job)
         if holder.stream is None:
-            with holds.lock:
+            with shared_changes.lock:
                 generator = torch._C.Generator().manual_seed(self._next_seed())
                 holder.stream = Stream(generator, may_reside=False)
         return holder
@@ -69,6 +69,6 @@ class _StreamForEveryThread(routing.Policy):
 
 
 def apply(target: Target) -> None:
-    target.change(*holds.assignment(routing, "policy", _StreamForEveryThread()))
-    target.change(*holds.assignment(helpers, "listener", helpers.Listener()))
+    target.change(*shared_changes.assignment(routing, "policy", _StreamForEveryThread()))
+    target.change(*shared_changes.assignment(helpers, "listener", helpers.Listener()))
     target.change(routing.start_routing, lambda: None)

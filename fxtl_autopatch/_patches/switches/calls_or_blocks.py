@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from ..._rewrite.target import Target
-from ..._state import holds
+from ..._state import shared_changes
 from ..._state.blocks import Entry, Switch, leaving
 from ..._state.threads import get_ident
 from ..._torch.callers import called_by_user
@@ -36,23 +36,23 @@ class _Call:
     latest_thread = 0
 
     def __init__(self, switch: Switch, value: Any) -> None:
-        self.cell, self.value = switch.cell(), value
+        self.in_force, self.value = switch.in_force(), value
         self.is_public, self.before = False, None
 
     def publish(self) -> None:
-        with holds.lock:
+        with shared_changes.lock:
             self.is_public, _Call.latest_thread = True, get_ident()
-            self.before, self.cell.shared = self.cell.shared, self.value
+            self.before, self.in_force.shared = self.in_force.shared, self.value
 
     def withdraw(self) -> None:
         """If another thread has set a value since, that one stays."""
-        with holds.lock:
+        with shared_changes.lock:
             if not self.is_public:
                 return
-            if self.cell.shared is self.value or self.latest_thread == get_ident():
-                self.cell.shared = self.before
+            if self.in_force.shared is self.value or self.latest_thread == get_ident():
+                self.in_force.shared = self.before
             for later in list(_calls.values()):
-                if later.cell is self.cell and later.before is self.value:
+                if later.in_force is self.in_force and later.before is self.value:
                     later.before = self.before
 
 

@@ -19,7 +19,7 @@ from ..._rewrite.edits import prologue, substitute, surround, within
 from ..._rewrite.target import Target
 from ..._state import helpers
 from ..._state.jobs import MAIN, Job
-from ..._state.slots import MutableSlot, Slot, Tally
+from ..._state.slots import MutableSlot, RaceCount, Slot
 from ..._state.threads import CALLERS_CONTEXT, current, current_job, this_thread
 from ..._torch.callers import called_by_user
 from ..._torch.config_options import entries, is_per_context
@@ -77,7 +77,7 @@ _patches: ContextVar[tuple[tuple[Any, Any], ...]] = ContextVar("open patches", d
 _in_patch_method = Slot(False)
 _before = MutableSlot(dict, for_helper=None)  # what torch will put back, by id(entry)
 _copies_of_main: dict[int, Any] = {}  # by id(entry)
-_handed_on = Tally()
+_handed_on = RaceCount()
 
 
 def _is_untouched_copy(entry: Any, value: Any) -> bool:
@@ -96,7 +96,7 @@ def _read(entry: Any) -> Any:
     if value is unset and job is not MAIN:
         value = _copies_of_main.get(id(entry), unset)
         value = unset if _is_untouched_copy(entry, value) else value
-    _handed_on.meetings += value is not unset
+    _handed_on.races_prevented += value is not unset
     return own if value is unset else value
 
 
@@ -147,12 +147,8 @@ def _temporarily(entry: Any, thread: threading.Thread | None) -> Iterator[None]:
 
 @contextmanager
 def _patching(config: Any, patch: Any, *, entering: bool) -> Iterator[None]:
-    outer = _in_patch_method.get()
-    try:
-        _in_patch_method.set(True)
+    with _in_patch_method.set_to(True):
         yield
-    finally:
-        _in_patch_method.set(outer)
     patches = list(_patches.get())
     if entering:
         patches.append((config, patch))

@@ -21,7 +21,7 @@ from .user_blocks import declare_wrappers
 
 
 class _AllOptions:
-    meetings = property(lambda _: sum(switch.meetings for switch in all_switches))
+    races_prevented = property(lambda _: sum(switch.races_prevented for switch in all_switches))
 
 
 def _unless_per_context() -> None:

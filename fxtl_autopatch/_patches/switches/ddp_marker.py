@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._rewrite.edits import substitute
 from ..._rewrite.target import Target
+from ..._state.namespaces import ClassAttribute
 from ..._state.slots import Slot
 
 _active = Slot(None)
@@ -25,4 +26,6 @@ def apply(target: Target) -> None:
     # The composable `replicate` sets the class's attribute, from code that Dynamo traces.
     either = substitute("cls._active_ddp_module", by="_fxtl_marker._active_ddp_module or HERE")
     target.edit("DistributedDataParallel._get_active_ddp_module", either)
+    own_marker = ClassAttribute(lambda _: _active.get())
+    target.replace("DistributedDataParallel._active_ddp_module", lambda _: own_marker)
     target.count(_active)

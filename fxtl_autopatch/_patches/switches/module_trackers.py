@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from ..._rewrite.edits import prologue, substitute
 from ..._rewrite.target import Target
 from ..._state.hooks import OwnWork, inside
-from ..._state.slots import Slot
+from ..rows import per_thread
 
 _open: "WeakKeyDictionary[Any, list[OwnWork]]" = WeakKeyDictionary()
 
@@ -36,8 +36,4 @@ def _own_hooks(tracker: str, target: Target) -> None:
 
 module_tracker = partial(_own_hooks, "ModuleTracker")
 mod_tracker = partial(_own_hooks, "ModTracker")
-
-
-def compiled_flag(target: Target) -> None:
-    target.only_with("_in_optimized_module", since=(2, 11))
-    target.isolate({"_in_optimized_module": Slot(False)})
+compiled_flag = per_thread({"_in_optimized_module": (False, (2, 11))})

@@ -1,8 +1,8 @@
 """Turns a context manager that sets and restores a global into one that opens a block."""
 
-from ..._rewrite.edits import surround, within, wrap_body
+from ..._rewrite.edits import surround, wrap_body
 from ..._rewrite.target import Target
-from ..._state.blocks import Block, Entry, Switch, TemporarySwitch, leaving
+from ..._state.blocks import Block, Entry, Switch, TemporarySwitch
 from ..._state.helpers import STARTS, SUBMITS
 from ..._torch.callers import called_by_user, calling_module
 
@@ -43,14 +43,6 @@ def _open_all(switches: list[Switch]) -> list[Block]:
 def declare_wrappers(target: Target, when: str = "while a block of the user's is open") -> None:
     for name in (*STARTS.names(), *SUBMITS.names()):
         target.declare(name, f"has a call-through wrapper {when}")
-
-
-def make_blocks(target: Target, manager: str, switch: Switch) -> None:
-    """For a class."""
-    target.provide(enter=enter, leaving=leaving, **{manager: switch})
-    declare_wrappers(target)
-    target.edit(f"{manager}.__enter__", within(f"_fxtl_enter(self, _fxtl_{manager})"))
-    target.edit(f"{manager}.__exit__", within("_fxtl_leaving(self)"))
 
 
 def isolate_with_generator(target: Target, names: list[str], generator: str) -> None:

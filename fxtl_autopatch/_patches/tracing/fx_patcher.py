@@ -13,8 +13,8 @@ from ..._errors import Unfamiliar
 from ..._rewrite.edits import prologue, substitute, surround, wrap_body
 from ..._rewrite.target import Target
 from ..._state.helpers import SUBMITS
-from ..._state.slots import Slot
 from ..._state.threads import helper_lookups
+from ..rows import per_thread
 from .helper_threads import Trace, note_argument, values_of_new_thread
 from .module_methods import MethodPatch, is_routed, routers_for
 from .wrapped_functions import FunctionPatch, Wrappers
@@ -54,7 +54,7 @@ def apply(target: Target) -> None:
 
     if not isinstance(getattr(target.get("_Patcher")(), "patches_made", None), list):
         raise Unfamiliar(f"_Patcher has changed: {target.source.nearest('self.patches_made')}")
-    target.isolate({"CURRENT_PATCHER": Slot(None)}, since={"CURRENT_PATCHER": (2, 6)})
+    per_thread({"CURRENT_PATCHER": (None, (2, 6))})(target)
     target.replace("_Patcher.patch_method", recording)
     target.replace("_Patcher.patch", recording)
     # make_fx shows user code no Proxy, so fx.wrap's wrappers would only break others' guards.

@@ -61,11 +61,8 @@ class Trace:
         for name in vars(root).keys() - self._attributes:
             if name.startswith("_tensor_constant"):
                 delattr(root, name)
-        try:
-            enrolled.set(tuple(self._strangers.values()))
+        with enrolled.set_to(tuple(self._strangers.values())):
             return trace_again()
-        finally:
-            enrolled.set(())
 
     def values_for_helper(self) -> Values:
         values = copy_for_helper(self._values)

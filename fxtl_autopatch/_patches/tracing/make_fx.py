@@ -12,14 +12,16 @@ _PROXY_MAP = "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT"
 
 
 def apply(target: Target) -> None:
-    slots = {"_CURRENT_MAKE_FX_TRACER": Slot(None), _PROXY_MAP: MutableSlot(dict)}
+    slots = {"_CURRENT_MAKE_FX_TRACER": Slot(None)}
+    if target.has_feature(_PROXY_MAP, since=(2, 9)):
+        slots[_PROXY_MAP] = MutableSlot(dict)
     # PyTorch has since put both in ContextVars, and then moved the table to the mode.
     fixes = "CURRENT_DECOMPOSITION_TABLE.set", "enable_decompositions"
     if not any(map(target.source.mentions, fixes)):
         slots["CURRENT_DECOMPOSITION_TABLE"] = MutableSlot(dict)
     if not target.source.mentions("ORIGINAL_ATEN.set"):
         slots["ORIGINAL_ATEN"] = Slot(None)
-    target.isolate(slots, since={_PROXY_MAP: (2, 9)})
+    target.isolate(slots)
 
 
 def symbolic_mode(target: Target) -> None:

@@ -16,7 +16,7 @@ from ..._errors import Unfamiliar
 from ..._rewrite.edits import wrap_body
 from ..._rewrite.recompile import compiled, edited
 from ..._rewrite.target import Target
-from ..._state import holds
+from ..._state import shared_changes
 from ..._state.slots import Slot
 from ..._state.threads import Local, local
 from .helper_threads import enrolled, trace_of
@@ -31,7 +31,7 @@ if not _fxtl_in_dynamo():
                 return _fxtl_call.begin()(self, {arguments})
             finally:
                 _fxtl_call.end()
-    _fxtl_{route}_patch.meetings += 1
+    _fxtl_{route}_patch.races_prevented += 1
 BODY
 """
 _MAY_HOLD_A_PROXY = " or kwargs or len(args) != 1 or type(args[0]) is not _fxtl_Tensor"
@@ -47,7 +47,7 @@ class Router:
         self.routed: CodeType = function.__code__
         self.patch = Slot(None)  # each thread's innermost MethodPatch
 
-    def prepare(self) -> holds.Change:
+    def prepare(self) -> shared_changes.Change:
         cls = torch.nn.Module
         installed = vars(cls)[self.name]
         # Not there yet when FX is imported.
@@ -120,7 +120,7 @@ class MethodPatch:
         if not self.active:
             self.outer, self.active = self.router.patch.get(), True
         self.router.patch.set(self)
-        holds.hold(self.router, self, self.router.prepare)
+        shared_changes.hold(self.router, self, self.router.prepare)
         for values in enrolled.get():
             values[self.router.patch] = self
 
@@ -133,7 +133,7 @@ class MethodPatch:
         while patch is not None and not patch.active:
             patch = patch.outer
         self.router.patch.set(patch)
-        holds.release(self.router, self)
+        shared_changes.release(self.router, self)
 
 
 def is_routed(function: FunctionType) -> bool:

@@ -8,18 +8,13 @@ import torch
 
 from ..._rewrite.target import Target
 from ..._state.slots import MutableSlot, Slot
+from ..rows import per_thread
 
 
 def apply(target: Target) -> None:
-    target.isolate(
-        {
-            "current_meta": MutableSlot(dict),
-            "should_preserve_node_meta": Slot(False),
-            "_should_preserve_node_meta": Slot(False),
-            "current_replay_node": Slot(None),
-        },
-        since={"_should_preserve_node_meta": (2, 11), "current_replay_node": (2, 10)},
-    )
+    target.isolate({"current_meta": MutableSlot(dict), "should_preserve_node_meta": Slot(False)})
+    newer = {"_should_preserve_node_meta": (False, (2, 11)), "current_replay_node": (None, (2, 10))}
+    per_thread(newer)(target)
 
 
 def follow_alias(target: Target) -> None:

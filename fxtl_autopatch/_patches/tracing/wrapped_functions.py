@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from ..._rewrite.functions import nested_code
-from ..._state import holds
+from ..._state import shared_changes
 from ..._state.namespaces import MATH
 
 
@@ -56,20 +56,20 @@ class FunctionPatch:
 
     def patch(self) -> None:
         if self._outer is None:
-            holds.hold((id(self.frame_dict), self.fn_name), self, self._prepare)
+            shared_changes.hold((id(self.frame_dict), self.fn_name), self, self._prepare)
         else:
             setattr(MATH, self.fn_name, self.new_fn)
 
     def revert(self) -> None:
         if self._outer is None:
-            holds.release((id(self.frame_dict), self.fn_name), self)
+            shared_changes.release((id(self.frame_dict), self.fn_name), self)
         else:
             setattr(MATH, self.fn_name, self._outer)
 
-    def _prepare(self) -> holds.Change:
+    def _prepare(self) -> shared_changes.Change:
         owner, name = self.frame_dict, self.fn_name
         if isinstance(owner, type):
-            return holds.assignment(owner, name, self.new_fn)
+            return shared_changes.assignment(owner, name, self.new_fn)
         put = partial(owner.__setitem__, name)
         if name not in owner and hasattr(builtins, name):
             return partial(put, self.new_fn), partial(owner.pop, name, None)

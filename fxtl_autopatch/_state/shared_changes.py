@@ -63,6 +63,10 @@ def assignment(owner: object, name: str, value: object) -> Change:
     return partial(setattr, owner, name, value), take_back
 
 
+def together(*changes: Change) -> Change:
+    return lambda: [make() for make, _ in changes], lambda: [undo() for _, undo in changes[::-1]]
+
+
 @contextmanager
 def holding(key: Hashable, prepare: Callable[[], Change]) -> Iterator[None]:
     holder = object()
@@ -89,7 +93,7 @@ def _release_vanished_threads() -> None:
     try:
         for key, (holders, _) in reversed(list(_held.items())):
             for holder, thread in list(holders.items()):
-                if thread != get_ident():
+                if thread != get_ident() and type(holder) is not str:  # a name holds for good
                     release(key, holder)
     finally:
         lock.release()
