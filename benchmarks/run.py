@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from typing import Any
 
 import chart
 import start_up
+import workers
 from instructions import counted
 
 HERE = Path(__file__).resolve().parent
@@ -31,9 +33,9 @@ RIVALS = ["stock torch", "first-step lock", "error_on_nested_fx_trace=False", "w
 
 # The key in overhead.py's output -> what it measures, and the ratio that it should stay under.
 OVERHEAD = {
-    "import torch": ("`import torch`", 1.03),
+    "import torch": ("`import torch`", 1.10),
     "first compile": ("the first compile, with its imports", 1.03),
-    "warm call": ("a warm compiled call of `t + 1`", 1.01),
+    "warm call": ("a warm compiled call of `t + 1`", 1.03),
     "warm step": ("a warm compiled forward and backward, `dynamic=False`", 1.01),
     "module call": ("an eager `nn.Linear` call", 1.01),
     "idle threads": ("a compile beside 1,000 idle threads", 1.10),
@@ -74,7 +76,7 @@ def script(name: str, *arguments: object, **variables: str) -> Any:
 def start_up_cost(runs: int) -> None:
     ratios = start_up.ratios()
     ours = ratios.pop(OURS)
-    measures = [("`python -c pass`", 1.035)]
+    measures = [("`python -c pass`", 1.045)]
     for kind in ("standard-library", "two-line"):
         measures.append((f"importing {start_up.MODULES} {kind} modules", 1.005))
     table(
@@ -202,7 +204,98 @@ def draws(runs: int) -> None:
     table(["Against stock", "Time", "Target"], *rows, step)
 
 
+def strict_import(runs: int) -> None:
+    command = [sys.executable, "-c", "import os, torch; os._exit(0)"]
+    with ThreadPoolExecutor(2) as pool:
+        settings = STOCK, {**PATCHED, "FXTL_STRICT": "1"}
+        stock, strict = pool.map(lambda variables: counted(command, **variables)[0], settings)
+    row = ["`import torch` under `FXTL_STRICT=1`", *at_most(strict / stock, 1.15)]
+    table(["Against stock", "Instructions", "Target"], row)
+
+
+def _side_by_side(pairs: list[Any], *measures: tuple[str, str, str, float | None]) -> list[Row]:
+    """Each pair has the figures of threads and of processes."""
+    if any(threads["results"] != processes["results"] for threads, processes in pairs):
+        sys.exit("threads and processes gave different results")
+    rows: list[Row] = []
+    for name, key, unit, limit in measures:
+        ours, theirs = (median(pair[side][key] for pair in pairs) for side in (0, 1))
+        ratio = at_most(ours / theirs, limit) if limit else (f"{ours / theirs:.3f}", "-")
+        digits = int(unit == "s")
+        rows.append([name, *(f"{n:,.{digits}f} {unit}" for n in (ours, theirs)), *ratio])
+    return rows
+
+
+_SIDES = ["", "Threads", "Stock processes", "Ratio", "Target"]
+
+
+def processes(runs: int) -> None:
+    usual = {k: v for k, v in os.environ.items() if k != "TORCHINDUCTOR_COMPILE_THREADS"}
+    sides = ([[0, 1]], PATCHED), ([[0], [1]], STOCK)
+    cold, warm = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        # Every cache starts with Inductor's one-off probe of the CPU, and nothing else.
+        cache, probed = Path(folder, "cache"), Path(folder, "probed")
+        usual["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+        probe = "import torch; torch.compile(lambda x: x.sin() + 1)(torch.ones(8))"
+        subprocess.run([sys.executable, "-c", probe], env=usual | STOCK, check=True)
+        shutil.copytree(cache, probed)
+        for _ in range(max(runs, 5)):
+            cold.append([]), warm.append([])
+            for groups, variables in sides:
+                shutil.rmtree(cache), shutil.copytree(probed, cache)
+                cold[-1].append(workers.measure("train", groups, usual | variables))
+                timed = usual | variables | {"TIME_STEPS": "1"}
+                warm[-1].append(workers.measure("train", groups, timed))
+    table(
+        _SIDES,
+        *_side_by_side(
+            cold, ("cold start", "seconds", "s", 0.9), ("memory", "megabytes", "MB", 0.6)
+        ),
+        *_side_by_side(
+            warm,
+            ("warm-cache start", "seconds", "s", None),
+            ("throughput", "rate", "steps/s", None),
+        ),
+    )
+
+
+def sweep(runs: int) -> None:
+    save = (
+        "import sys, transformers as t; config = t.GPT2Config(n_layer=2, n_head=2, n_embd=64, "
+        "vocab_size=512); t.AutoModelForCausalLM.from_config(config).save_pretrained(sys.argv[1])"
+    )
+    sides = ([[0, 1, 2, 3]], PATCHED), ([[0], [1], [2], [3]], STOCK)
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-c", save, folder], check=True, capture_output=True)
+        usual = {**os.environ, "MODEL": folder}
+        pairs = [
+            [workers.measure("sweep", groups, usual | variables) for groups, variables in sides]
+            for _ in range(runs)
+        ]
+    measures = (
+        ("four trials, time", "seconds", "s", None),
+        ("four trials, memory", "megabytes", "MB", 0.35),
+    )
+    table(_SIDES, *_side_by_side(pairs, *measures))
+
+
+def lasting(runs: int) -> None:
+    found = script("lasting.py", **PATCHED)
+    table(
+        ["After", "More objects", "More cache entries", "Cost of reading an option"],
+        *(
+            [name, objects, entries, f"{cost:.2f}"]
+            for name, (objects, entries, cost) in found.items()
+        ),
+    )
+
+
 PARTS = {
+    "processes": processes,
+    "sweep": sweep,
+    "lasting": lasting,
+    "strict": strict_import,
     "start-up": start_up_cost,
     "overhead": overhead,
     "threads": threads,

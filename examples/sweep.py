@@ -1,11 +1,11 @@
-"""A small sweep in threads: each trial loads a Hugging Face model and fine-tunes it.
+"""A Hugging Face Trainer sweep in threads: each trial loads a model and fine-tunes it.
 
-    FXTL_ENABLE=thread_seeds,model_loading python sweep.py           # distilgpt2
-    FXTL_ENABLE=thread_seeds,model_loading python sweep.py --tiny    # downloads nothing
+    python sweep.py           # distilgpt2
+    python sweep.py --tiny    # a random model of the same kind; downloads nothing
 
-Each trial has its own seed, and trains with dropout and gradient checkpointing. The trials run one
-by one and then all at once. Exit status 0 means that each gave the same losses and weights, bit for
-bit. Needs transformers.
+Each trial has its own seed, learning rate and gradient accumulation, and trains with dropout and
+gradient checkpointing. The trials run one by one and then all at once. Exit status 0 means that
+each gave the same losses and weights, bit for bit. Needs transformers and accelerate.
 """
 
 import argparse
@@ -16,7 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, logging
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    PrinterCallback,
+    Trainer,
+    TrainingArguments,
+    logging,
+)
 
 TRIALS = [(seed, rate) for seed in (1, 2) for rate in (1e-4, 1e-3)]
 
@@ -24,19 +31,30 @@ TRIALS = [(seed, rate) for seed in (1, 2) for rate in (1e-4, 1e-3)]
 def trial(name, steps, settings):
     seed, rate = settings
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_pretrained(name, use_cache=False).train()
+    model = AutoModelForCausalLM.from_pretrained(name, use_cache=False)
     model.gradient_checkpointing_enable()
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=rate), []
-    for _ in range(steps):
-        tokens = torch.randint(500, (2, 16))
-        loss = model(tokens, labels=tokens).loss
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(500, (32, 16))]
+    with tempfile.TemporaryDirectory() as output:
+        arguments = TrainingArguments(
+            output,
+            seed=seed,
+            learning_rate=rate,
+            max_steps=steps,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=1 + seed,
+            logging_steps=1,
+            save_strategy="no",
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        trainer = Trainer(model, arguments, train_dataset=rows)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
     weights = hashlib.sha256()
     for parameter in model.parameters():
         weights.update(parameter.detach().numpy())
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     return losses, weights.hexdigest()
 
 

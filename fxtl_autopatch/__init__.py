@@ -109,11 +109,14 @@ def report() -> "dict[str, Any]":
     return report.report()
 
 
-def assert_active() -> None:
-    """Import every part of torch that is patched, and raise PatchError unless all went well."""
+def assert_active(*patches: str) -> None:
+    """Import every part of torch that is patched, and raise PatchError unless all went well.
+
+    Each patch that is named must also be turned on, as in `assert_active("thread_seeds")`.
+    """
     from ._runtime import report
 
-    report.assert_active()
+    report.assert_active(*patches)
 
 
 def __getattr__(name: str) -> object:

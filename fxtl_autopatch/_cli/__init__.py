@@ -13,7 +13,7 @@ environment variables:
   FXTL_DISABLE=name,name  turn off those patches, and any that need them
   FXTL_ENABLE=name,name   turn on those opt-in patches, or `all`
   FXTL_RACES=raise|off    what to do, rather than warn, if a race happens
-  FXTL_REPORT=1           at exit, print what was prevented
+  FXTL_REPORT=summary|1   at exit, print what was prevented, in words or JSON
   FXTL_STRICT=1           raise at import if a needed patch cannot apply
   FXTL_DEBUG=1            log each decision to stderr
 """

@@ -72,16 +72,13 @@ def _gpus() -> list[str]:
 
 
 def _print_row(patch: str, stock: Row, patched: Row) -> None:
+    """A fault is printed in full, for a bug report."""
     detail = next((row["detail"] for row in (patched, stock) if row["result"] == "fault"), "")
-    results = f"{_WORDS[stock['result']]:7}{_WORDS[patched['result']]:9}"
-    if patched["scenario"] in ON_DEVICE:  # in full, for a bug report
+    if patched["scenario"] in ON_DEVICE:
         print(f"\n{patched['scenario']}")
-        show(f"  {patch:21}{results}", detail, 39)
-        if patched["result"] == "fault":
-            print(patched.get("traceback", ""), flush=True)
-    else:
-        detail = detail if len(detail) <= 40 else f"{detail[:37]}..."
-        print(f"{patch:23}{results}{detail}".rstrip(), flush=True)
+    show(f"{patch:23}{_WORDS[stock['result']]:7}{_WORDS[patched['result']]}", detail, 39)
+    if patched["result"] == "fault":
+        print(patched.get("traceback", ""), flush=True)
 
 
 def _choose(only: Sequence[str], *, on_gpus: bool) -> tuple[list[str], list[str]]:

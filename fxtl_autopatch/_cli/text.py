@@ -11,4 +11,4 @@ def show(label: str, text: str, indent: int) -> None:
     lines = textwrap.wrap(
         text, WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )
-    print("\n".join(lines) or label, flush=True)
+    print("\n".join(lines) or label.rstrip(), flush=True)

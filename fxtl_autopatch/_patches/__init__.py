@@ -495,6 +495,12 @@ PATCHES = {
         },
         needs=(),
     ),
+    "parallel_compiles": Patch(
+        "compiling.parallel_compiles",
+        "threads waiting for each other's kernels to be built",
+        {_CONVERT: "frames", _INDUCTOR: "graphs", _ASYNC: "builds"},
+        needs=("inductor_lowering", "duplicate_compiles"),
+    ),
     "thread_seeds": Patch(
         "random.thread_seeds",
         "unseeded threads sharing one stream of random numbers",

@@ -40,7 +40,7 @@ def _run_here(name: str) -> None:
     except BaseException as error:
         kind = "" if isinstance(error, Fault) else f"{type(error).__name__}: "
         text = str(error) or f"in {traceback.extract_tb(error.__traceback__)[-1].name}"
-        _say(name, "fault", kind + " ".join(text.split())[:300], traceback.format_exc())
+        _say(name, "fault", kind + " ".join(text.split()), traceback.format_exc())
     sys.stderr.flush()
     os._exit(0)  # a fault may have left threads at their gates
 

@@ -33,14 +33,16 @@ class Edit(NamedTuple):
 _history: WeakKeyDictionary[FunctionType, tuple[CodeType, list[Edit]]] = WeakKeyDictionary()
 
 
-def edit_in_place(function: FunctionType, source: Source, edits: Sequence[Edit]) -> list[Edit]:
+def edit_in_place(
+    function: FunctionType, source: Source, edits: Sequence[Edit], *, compiles: bool = True
+) -> list[Edit]:
     """Apply `edits`, and return those that found something to change."""
     original, earlier = _history.get(function, (function.__code__, []))
     definition = source.trees.pop(function, None) or edited(function, source, earlier)
     made = [edit for edit in edits if edit.apply(definition, source)]
     for edit in made:
         _check_names(function, source, edit)
-    if made:
+    if made and compiles:
         function.__code__ = compiled(function, definition)
         _history[function] = original, earlier + made
     source.trees[function] = definition

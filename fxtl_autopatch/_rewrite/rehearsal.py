@@ -5,6 +5,7 @@ for each of its other names. That is enough to tell whether every name and patte
 """
 
 import dis
+import re
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
@@ -16,6 +17,9 @@ from typing import Any
 from .._state.slots import Slot
 from .source import Source
 from .target import Target
+
+_EXTENDED, *_STORE = (dis.opmap[name] for name in ("EXTENDED_ARG", "STORE_NAME", "STORE_GLOBAL"))
+_STORES = re.compile(b"%s*[%s]" % (re.escape(bytes([_EXTENDED])), re.escape(bytes(_STORE))))
 
 
 class _Unknown:
@@ -37,6 +41,8 @@ class _OutlinedClass(type):
 
 class Rehearsal(Target):
     """A target that changes nothing but its outline."""
+
+    compiles = False
 
     def _source_of(self, name: str) -> Source:
         return Source(outline(name))
@@ -75,9 +81,16 @@ def _find(name: str) -> ModuleSpec:
     raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
+def _assigned(body: CodeType) -> set[str]:
+    """The names that a module or a class assigns. `dis` would take half of strict mode's time."""
+    operations, arguments, found = body.co_code[::2], body.co_code[1::2], set()
+    for store in _STORES.finditer(operations):
+        found.add(body.co_names[int.from_bytes(arguments[slice(*store.span())], "big")])
+    return found
+
+
 def _members(body: CodeType, namespace: dict[str, Any], prefix: str) -> dict[str, Any]:
-    stores = ("STORE_NAME", "STORE_GLOBAL")
-    names = [op.argval for op in dis.get_instructions(body) if op.opname in stores]
+    names = _assigned(body)
     members: dict[str, Any] = {name: _Unknown() for name in names if not name.startswith("__")}
     for number, code in enumerate(body.co_consts):
         if type(code) is not CodeType or code.co_name not in names:

@@ -20,6 +20,8 @@ Version = tuple[int, int]
 
 
 class Target:
+    compiles = True  # whether its edits are to take effect, or only to be tried
+
     def __init__(self, source: Source, version: Version) -> None:
         self.module: Any = source.module
         self.source = source
@@ -169,7 +171,7 @@ class Target:
                 raise Unfamiliar(f"{roots[0].__qualname__}() has changed: {nearest}")
 
     def _edit_one(self, function: FunctionType, edits: list[Edit]) -> list[Edit]:
-        if made := edit_in_place(function, self.source, edits):
+        if made := edit_in_place(function, self.source, edits, compiles=self.compiles):
             self._undo.append(partial(take_back, function, self.source, made))
             self.edits.append((function, made))
         return made

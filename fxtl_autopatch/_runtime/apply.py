@@ -1,12 +1,15 @@
 """Applies each patch whole or not at all, and records the outcome."""
 
+import _thread
 import functools
+import gc
 import importlib
 import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from .._errors import NotNeeded, PatchError, Unfamiliar, warn
@@ -82,6 +85,20 @@ def _active(module: str) -> list[str]:
     return [name for name in names if _package(module) not in _aside[name]]
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Syntax trees are many short-lived objects, which would set off passes over all of torch's.
+    The collector is paused only if no other thread is there to notice."""
+    pauses = gc.isenabled() and not _thread._count()
+    try:
+        if pauses:
+            gc.disable()
+        yield
+    finally:
+        if pauses:
+            gc.enable()
+
+
 def _is_real(module: object) -> bool:
     """A mock or a stub in a module's place was not run from a file."""
     return issubclass(type(module), ModuleType) and isinstance(vars(module).get("__file__"), str)
@@ -94,7 +111,7 @@ def patch(module: ModuleType, *, late: bool) -> None:
     for name in list(_off) if _in_torch(module.__name__) else ():
         _turn_off_dependants(name)
     source, names = Source(module, late=late), _active(module.__name__)
-    with skipped_frames.outside_dynamo():
+    with skipped_frames.outside_dynamo(), _without_collections():
         try:
             for name in names:
                 if reason := _attempt(name, source, _run_step):
@@ -239,6 +256,7 @@ def import_targets(*, libraries: bool = False) -> None:
         raise_failures()
 
 
+@_without_collections()
 def rehearse() -> None:
     """Raise if a patch will not fit a module that is yet to be imported. None is imported, since
     that would start compile workers and fix settings that the program has yet to make."""

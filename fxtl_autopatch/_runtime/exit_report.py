@@ -9,10 +9,34 @@ import sys
 
 from . import report, settings
 
+_NOT_IN_FORCE = ("failed", "disabled", "stands_aside")
+
 
 @functools.cache  # once in each process, for a child may run both kinds of handler
 def _show(process: int) -> None:
-    print(f"fxtl_autopatch[{process}]: {json.dumps(report.report(), indent=2)}", file=sys.stderr)
+    text = _summary() if settings.SUMMARY else json.dumps(report.report(), indent=2)
+    print(f"fxtl_autopatch[{process}]: {text}", file=sys.stderr)
+
+
+def _summary() -> str:
+    found, patches = report.report(), report.status()
+    counts = {name: patch["prevented"] for name, patch in found["patches"].items()}
+    prevented = [
+        f"{patches[name]['prevents']} ({name}, counted {count:,})"
+        for name, count in counts.items()
+        if count
+    ]
+    seen = [f"{race['kind']} at {race['where']}. {race['cure']}" for race in found["races"]]
+    off = [f"{name} ({p['reason']})" for name, p in patches.items() if p["state"] in _NOT_IN_FORCE]
+    lines = ["what happened in this process"]
+    for title, items, otherwise in (
+        ("Prevented", prevented, "nothing that can be counted"),
+        ("Seen and not prevented", seen, "nothing"),
+        ("Patches that were not in force", off, "none"),
+    ):
+        lines.append(f"  {title}:{'' if items else ' ' + otherwise}")
+        lines += (f"    - {item}" for item in items)
+    return "\n".join(lines)
 
 
 def _at_exit() -> None:

@@ -58,14 +58,28 @@ def _counted(name: str, state: str) -> dict[str, Any]:
     }
 
 
-def assert_active() -> None:
+def assert_active(*patches: str) -> None:
     if reason := why_off():
         raise PatchError(f"fxtl_autopatch is not active: {reason}")
     try:
         import torch  # noqa: F401
     except ImportError as error:
         raise PatchError(f"fxtl_autopatch is not active: cannot import torch: {error}") from error
-    from . import apply
+    from . import apply, settings
 
     apply.import_targets()
     apply.raise_failures()
+    for name in settings.patch_names(" ".join(patches)):
+        if name not in PATCHES:
+            problem = f"there is no such patch. The patches are: {', '.join(PATCHES)}."
+        elif name in settings.DISABLED or apply.outcome(name)[0] == "disabled":
+            problem = (
+                f"FXTL_DISABLE turns it off ({apply.outcome(name)[1] or 'it is named there'})."
+            )
+        elif name not in apply.WANTED:
+            problem = f"it is opt-in. Set FXTL_ENABLE={name} before torch is imported."
+        elif "stands aside" in (reason := apply.outcome(name)[1]):
+            problem = f"{reason}. Upgrade fxtl_autopatch, or go back to the library you had."
+        else:
+            continue
+        raise PatchError(f"fxtl_autopatch: {name} is not active: {problem}")

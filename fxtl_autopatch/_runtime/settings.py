@@ -66,7 +66,8 @@ DISABLED = frozenset() if _text("FXTL_DISABLE") in _YES else _patches("FXTL_DISA
 ENABLED = _patches("FXTL_ENABLE") - DISABLED
 STRICT = _switch("FXTL_STRICT")
 DEBUG = _switch("FXTL_DEBUG")
-REPORT = _switch("FXTL_REPORT")
+SUMMARY = _text("FXTL_REPORT") == "summary"
+REPORT = SUMMARY or _switch("FXTL_REPORT")
 RACES = _races()
 
 

@@ -1,6 +1,7 @@
 """Further races between compiles, and with what a compile saves and restores."""
 
 import gc
+import os
 import random
 import threading
 import warnings
@@ -14,7 +15,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.compiling import draws_do_not_repeat, setting_survives
+from fxtl_autopatch._races.compiling import building_slowly, draws_do_not_repeat, setting_survives
 from fxtl_autopatch._races.harness import (
     METRICS,
     TIMEOUT,
@@ -264,3 +265,30 @@ def both_threads_set_determinism():
     gate, compiled = Gate(), torch.compile(lambda t: t + 1, backend=backend)
     during(gate, lambda: compiled(X), partial(torch.set_deterministic_debug_mode, "warn"))
     expect(torch.get_deterministic_debug_mode() == 1, "the other thread's setting was undone")
+
+
+@scenario("parallel_compiles")
+def failed_build_raises_in_the_call_that_compiled():
+    def fail():
+        raise OSError("the compiler is missing")
+
+    gate = Gate()
+    first = start(building_slowly(gate, fail), gate)
+    second = start(work.first_call)
+    if not os.environ.get("FXTL_DISABLE"):
+        second.result()
+    gate.opened.set()
+    first.join(TIMEOUT), second.result()
+    expect(isinstance(first.error, torch._dynamo.exc.BackendCompilerFailed), repr(first.error))
+    expect("the compiler is missing" in str(first.error), "the error does not name its cause")
+
+
+@scenario("parallel_compiles")
+def failed_build_under_suppress_errors_runs_eagerly():
+    gate, torch._dynamo.config.suppress_errors = Gate(), True
+    building = building_slowly(gate, lambda: 1 / 0)
+    first = start(torch._dynamo.config.patch(suppress_errors=True)(building), gate)
+    second = start(work.first_call)
+    gate.opened.set()
+    second.result()
+    expect(same(first.result(), X.cos()), "the call did not fall back to eager")

@@ -2,9 +2,10 @@
 
 import json
 import re
+import sys
 
 import pytest
-from helpers import last_json, python
+from helpers import last_json, python, run
 
 OVERLAP = """
 import json, fxtl_autopatch
@@ -75,3 +76,35 @@ def test_each_process_that_imports_torch_reports():
         child.start(), child.join(300)
     """
     assert python(code, FXTL_REPORT="yes").stderr.count('"races": []') == 1
+
+
+def test_the_summary_says_in_words_what_was_prevented_and_what_was_not():
+    code = (
+        OVERLAP
+        + "from fxtl_autopatch._races import tracing\ntracing.eager_module_during_symbolic_trace()"
+    )
+    said = python(code, FXTL_REPORT=" Summary ", FXTL_RACES="off").stderr
+    prevented, seen = said[said.index("Prevented:") :].split("Seen and not prevented:")
+    assert "modules being traced into another thread's graph (fx_patcher" in prevented
+    assert "conflicting kernel choices at " in seen
+
+
+def test_forkserver_children_report(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import multiprocessing, torch\n"
+        "if __name__ == '__main__':\n"
+        "    context = multiprocessing.get_context('forkserver')\n"
+        "    context.set_forkserver_preload(['torch'])\n"
+        "    child = context.Process(target=int)\n"
+        "    child.start(), child.join(300), print(child.pid)\n"
+    )
+    done = run(sys.executable, tmp_path / "job.py", FXTL_REPORT=1)
+    assert done.stderr.count(f"fxtl_autopatch[{done.stdout.strip()}]: {{") == 1
+
+
+def test_a_script_can_demand_a_patch_by_name():
+    code = "import fxtl_autopatch; fxtl_autopatch.assert_active('Thread-Seeds')"
+    assert "Set FXTL_ENABLE=thread_seeds" in python(code, status=1).stderr
+    off = python(code, status=1, FXTL_ENABLE="all", FXTL_DISABLE="random_streams").stderr
+    assert "FXTL_DISABLE turns it off (unsafe without random_streams)" in off
+    assert python(code, FXTL_ENABLE="thread_seeds").stderr == ""

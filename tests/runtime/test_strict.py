@@ -43,6 +43,7 @@ STATE = {
     "backend_flags": "set_flags",
     "own_kernels": "aot_module_simplified",
     "jit_script": "create_script_module",
+    "parallel_compiles": "scope",
     "constant_names": "_qualname_counter",
     "config_patch": "prior",
     "config_inheritance": "user_override",

@@ -22,8 +22,7 @@ def test_examples_name_no_fix(example):
 
 @needs_transformers
 def test_sweep():
-    enabled = "thread_seeds,model_loading"
-    done = run(sys.executable, ROOT / "examples/sweep.py", "--tiny", FXTL_ENABLE=enabled)
+    done = run(sys.executable, ROOT / "examples/sweep.py", "--tiny")
     assert done.stdout.count("as alone") == 4
 
 
