@@ -141,7 +141,8 @@ def flex_attention_under_checkpointing() -> None:
 def checkpointed_dropout(**options: Any) -> None:
     """Another thread draws all the while, on the first GPU if there are two."""
     stop, (first, device) = threading.Event(), devices(2)
-    warnings.filterwarnings("error", "The CUDA Graph is empty")  # its replays would do nothing
+    if options == {"options": _WITHOUT_TREES}:  # a tree begins with an empty graph on purpose
+        warnings.filterwarnings("error", "The CUDA Graph is empty")  # its replays would do nothing
 
     def draw_beside() -> list[tuple[int, ...]]:
         places = []

@@ -9,7 +9,7 @@ torch's own restore runs. Nothing here takes a lock, for a finalizer could run w
 import functools
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ class _Claim:
 
 
 class Choice:
-    """Surrounds a generator of torch's, with `body()` around its `yield`."""
+    """One block. `choosing()` surrounds a generator of torch's, and `body()` its `yield`."""
 
     def __init__(self, *, by_user: bool = False) -> None:
         self.by_user, self.thread, self.outer = by_user, get_ident(), _innermost.get()
@@ -77,14 +77,13 @@ class Choice:
         self.is_entering, self.is_leaving, self.has_overlapped = True, False, False
         self._block: Block | None = None
 
-    def __enter__(self) -> "Choice":
+    def begin(self) -> None:
         if self.by_user:
             helpers.follow_helpers(helpers.FOR_GOOD)
         self._block = _innermost.open(by_user=self.by_user, value=self)
         _open.append(self)
         if any(other.claims and other.thread != self.thread for other in _open[:]):
             self.has_overlapped = True
-        return self
 
     @contextmanager
     def body(self) -> Iterator[None]:
@@ -96,19 +95,18 @@ class Choice:
             if self._block is not None:
                 self._block.resume()
 
-    def __exit__(self, *error: object) -> None:
+    def end(self) -> None:
         self.is_leaving = True
-        overlaps.races_prevented += self.has_overlapped and bool(self.claims)
-        try:
-            for claim in self.claims.values() if self.has_overlapped else ():
-                claim.hand_back()
-        finally:
-            for claim in self.claims.values():
-                with suppress(ValueError):  # an interrupt came before it was registered
-                    claim.rivals.remove(claim)
+        for claim in self.claims.values():
+            if claim in claim.rivals:
+                if self.has_overlapped:
+                    claim.hand_back()
+                claim.rivals.remove(claim)
+        if self in _open:
+            overlaps.races_prevented += self.has_overlapped and bool(self.claims)
             _open.remove(self)
-            if self._block is not None:
-                self._block.close()
+        if self._block is not None:
+            self._block.close()
 
     def claim(self, key: Key, value: Any) -> None:
         if key not in self.claims:
@@ -120,6 +118,20 @@ class Choice:
                 other = rival.choice
                 if other.by_user and rival.value != value and other not in _own_choices():
                     on_conflict[0](other)
+
+
+@contextmanager
+def choosing(*, by_user: bool = False) -> Iterator[Choice]:
+    choice = Choice(by_user=by_user)
+    try:
+        choice.begin()
+        yield choice
+    finally:
+        try:
+            choice.end()
+        except KeyboardInterrupt:
+            choice.end()
+            raise
 
 
 def _own_choices() -> Iterator[Choice]:
@@ -204,7 +216,7 @@ def own_kernels() -> Iterator[None]:
         if "sdp" in key[0] or key[0].endswith("_enabled")  # the rest change only the rounding
     }
     values = {key: _own_value(key) for key in keys}
-    with Choice() as choice:
+    with choosing() as choice:
         for key, value in values.items():
             choice.has_overlapped = True
             _set(*key, value)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxtl_autopatch._races.collecting import at_each_collection
 from fxtl_autopatch._races.harness import Counting, Gate, Worker, crossed, during, expect, scenario
-from fxtl_autopatch._races.on_device import devices, place_in_stream, together
+from fxtl_autopatch._races.on_device import devices, place_in_stream
 
 
 @dataclasses.dataclass
@@ -74,7 +74,8 @@ def block_mask_on_the_current_gpu():
         torch.cuda.set_device(devices()[number])
         return make(lambda b, h, q, kv: q >= kv, None, None, 128, 128, "cuda").kv_indices.device
 
-    expect(together(mask) == devices(), "a mask came out on another GPU")
+    found = [Worker(partial(mask, number)).result() for number in range(len(devices()))]
+    expect(found == devices(), "a mask came out on another GPU")
     indexed = torch.compile(lambda x: x + torch.ones(2, device=x.device), backend=Counting())
     with torch._dynamo.config.patch(error_on_recompile=True):
         for device in devices():
@@ -116,6 +117,7 @@ def seeded_trainers_share_one_gpu():
         expect(places[0] == places[1], "backward used another dropout mask")
         return places
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the stub has no cuDNN
     alone = train(1, Gate()), train(2, Gate())
     beside = crossed(*(lambda gate, seed=seed: partial(train, seed, gate) for seed in (1, 2)))
     expect(beside == alone, "a trainer's seed was lost")

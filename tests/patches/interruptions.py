@@ -142,7 +142,7 @@ def _everyday_blocks():
 def interrupt_at_any_call_in_a_block_stops_no_other_thread():
     gate = Gate()
     start(gate.stop, gate)
-    places = itertools.takewhile(lambda n: interrupted_at(n, _everyday_blocks), itertools.count())
+    places = itertools.takewhile(lambda n: interrupted_at(n, _everyday_blocks), range(2000))
     expect(len([Worker(_everyday_blocks).result() for _ in places]) > 50, "too few interrupts")
 
 

@@ -20,8 +20,8 @@ def _as_a_choice(target: Target, generator: str, *, by_user: bool = True) -> Non
     target.edit(
         generator,
         surround("yield", by="with _fxtl_choice.body(): BODY"),
-        within(f"_fxtl_Choice(by_user={by_user}) as _fxtl_choice"),
-        Choice=kernel_choices.Choice,
+        within(f"_fxtl_choosing(by_user={by_user}) as _fxtl_choice"),
+        choosing=kernel_choices.choosing,
         bindings=kernel_choices.BINDINGS,
     )
     target.count(kernel_choices.overlaps)
