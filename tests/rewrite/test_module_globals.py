@@ -140,6 +140,9 @@ def test_each_thread_behaves_as_with_a_stock_module_of_its_own(load, seed):
         for _ in range(200):
             who = rng.randrange(3)
             action = rng.choice(["call"] * 8 + ["get", "set", "set", "delete", "mock"])
+            if action == "mock":  # it saves what is in the dict, which is the last writer's value
+                for module in (shared, private[who]):
+                    threads[who].submit(setattr, module, "G", 0).result(60)
             step = action, f"f{rng.randrange(len(shapes))}", rng.randrange(4)
             got = threads[who].submit(perform, shared, *step).result(60)
             assert got == perform(private[who], *step), (step, text)
@@ -240,7 +243,7 @@ def test_a_call_under_way_is_refused(load):
     assert next(generator) == 0
 
 
-def test_a_late_start_leaves_the_global_for_calls_in_other_threads(load):
+def test_after_a_late_start_a_call_under_way_sees_the_latest_value_as_on_stock(load):
     module = load("G = 0\ndef f(gate):\n    gate.wait(60)\n    gate.wait(60)\n    return G")
     gate = threading.Barrier(2)
     with ThreadPoolExecutor(1) as pool:
@@ -249,4 +252,4 @@ def test_a_late_start_leaves_the_global_for_calls_in_other_threads(load):
         isolate(module, late=True)
         module.G = 1
         gate.wait(60)
-        assert (call.result(60), module.G) == (0, 1)
+        assert (call.result(60), module.G) == (1, 1)

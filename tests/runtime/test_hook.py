@@ -182,9 +182,9 @@ def test_a_late_failure_takes_back_the_earlier_steps(tmp_path):
     setup = changed(tmp_path, "torch.export._trace", "_EXPORT_FLAGS", "_FLAGS")
     code = f"""{setup}
 import torch
-assert "_mode_stack_state_for_pre_dispatch" not in vars(torch._ops)
+assert "_mode_stack_state_for_pre_dispatch" in vars(type(torch._ops))
 torch.export.export(torch.nn.ReLU(), (torch.ones(1),), strict=False)
-assert "_mode_stack_state_for_pre_dispatch" in vars(torch._ops)
+assert "_mode_stack_state_for_pre_dispatch" not in vars(type(torch._ops))
 {REPORT}"""
     assert last_json(python(code))["export_state"] == "failed"
     # Strict mode does not wait for the job to get that far.
@@ -229,7 +229,7 @@ together = threading.Barrier(8, timeout=60)
 def work(_):
     together.wait()
     import torch
-    return "current_meta" not in vars(torch.fx.traceback)
+    return "current_meta" in vars(type(torch.fx.traceback))
 
 with ThreadPoolExecutor(8) as pool:
     assert all(pool.map(work, range(8), timeout=300))

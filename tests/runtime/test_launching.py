@@ -111,7 +111,7 @@ OTHER_HOOKS = {
     "typeguard": (
         "import typeguard; typeguard.install_import_hook('torch.fx.traceback')",
         "'Typeguard' in repr(torch.fx.traceback.__loader__)"
-        " and 'current_meta' not in vars(torch.fx.traceback)",
+        " and 'current_meta' in vars(type(torch.fx.traceback))",
     ),
     "gevent": (
         "import gevent.monkey; gevent.monkey.patch_all()",

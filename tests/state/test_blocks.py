@@ -1,7 +1,9 @@
 """Slots, blocks and holds, without torch."""
 
 import math
+import queue
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -18,6 +20,21 @@ from fxtl_autopatch._state.threads import current, using
 def elsewhere(function):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result(60)
+
+
+@pytest.fixture
+def stranger():
+    """Runs a function in a thread that is already there, and so works for nobody."""
+    requests, answers = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def serve():
+        while function := requests.get(timeout=60):
+            answers.put(function())
+
+    (thread := threading.Thread(target=serve)).start()
+    yield lambda function: requests.put(function) or answers.get(timeout=60)
+    requests.put(None)
+    thread.join(60)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -69,23 +86,24 @@ def test_a_helper_starts_with_the_values_and_keeps_its_changes():
     slot.set(0)
 
 
-def test_math_is_replaced_for_one_thread_and_its_dict_never():
+def test_math_is_replaced_for_one_thread_and_its_dict_never(stranger):
     real = math.sqrt
     MATH.sqrt = abs
-    seen = math.sqrt, elsewhere(lambda: math.sqrt), vars(math)["sqrt"]
+    seen = math.sqrt, stranger(lambda: math.sqrt), vars(math)["sqrt"]
     MATH.sqrt = real
     assert (seen, type(math)) == ((abs, real, real), type(random))
 
 
-def test_a_dispatcher_gives_each_thread_its_function():
+def test_a_dispatcher_gives_each_thread_its_function(stranger):
     class Owner:
         def method(self):
             return "real"
 
     real, view = Owner.method, view_of(Owner)
     view.method = own = lambda self: "own"
-    assert (Owner().method(), elsewhere(Owner().method)) == ("own", "real")
-    assert (behind(Owner.method), elsewhere(lambda: behind(Owner.method))) == (own, real)
+    assert (Owner().method(), stranger(Owner().method)) == ("own", "real")
+    assert elsewhere(Owner().method) == "own"  # a helper
+    assert (behind(Owner.method), stranger(lambda: behind(Owner.method))) == (own, real)
     view.method = real
     assert Owner.method is real
 
