@@ -333,7 +333,7 @@ PATCHES = {
         "export.export_attributes",
         "export undoing another thread's changes to the model",
         {
-            _AOT: "restoring",
+            _AOT: "restoring_before_it_moved",
             _FRONTEND: "restoring",
             "torch._functorch._aot_autograd.utils": "buffers",
             "torch.export._trace": "turns",

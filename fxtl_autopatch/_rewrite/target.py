@@ -71,7 +71,8 @@ class Target:
         # Someone else may have put a wrapper in its place.
         found = own(reachable_functions(self.module, self.get(path))) or own(self.source.functions)
         if not (found := found or own(all_functions(self.module))):  # a mock may be in its place
-            raise Unfamiliar(f"{path} is not a function of its own")
+            nearest = self.source.nearest(f"def {name}(")
+            raise Unfamiliar(f"{path} is not a function of its own: {nearest}")
         return found[0]
 
     def unless_fixed(self, sign: str) -> None:

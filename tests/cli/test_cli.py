@@ -53,15 +53,18 @@ def test_status_when_disabled(value, cause):
         *("protected", "python", "torch", "fxtl_autopatch", "pth", "patches", "problems", "opt_in")
     ]
     assert list(report["patches"]) == BY_DEFAULT
-    assert [*report["patches"], *report["opt_in"]] == list(PATCHES)
+    assert list(report["opt_in"]) == [name for name in PATCHES if name not in BY_DEFAULT]
     assert report["problems"] == [{"cause": cause, "cure": "unset FXTL_DISABLE"}]
     assert report["patches"]["node_meta"]["state"] == "disabled"
     assert report["pth"]["ran"] and not report["protected"]
 
 
-def test_status_without_torch(new_venv, dist):
-    done = cli(interpreter=new_venv().install(dist["wheel"]).python, status=1)
+def test_status_and_check_without_torch(new_venv, dist):
+    env = new_venv().install(dist["wheel"], "importlib-metadata", "zipp")
+    done = cli(interpreter=env.python, status=1)
     assert "Cause: torch is not installed\nCure:  pip install torch" in done.stdout
+    done = cli("check", interpreter=env.python, status=1)
+    assert "torch is not installed" in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(
@@ -139,11 +142,6 @@ def test_diff_of_one_patch():
     assert "thread_seeds has changed nothing" in shown
     assert "no such patch: nonsense" in cli("diff", "nonsense", status=2).stderr
     assert "FXTL_DISABLE is set" in cli("diff", status=1, FXTL_DISABLE=1).stderr
-
-
-def test_check_without_torch_says_so(new_venv, dist):
-    done = cli("check", interpreter=new_venv().install(dist["wheel"]).python, status=1)
-    assert "torch is not installed" in done.stdout + done.stderr
 
 
 @pytest.fixture

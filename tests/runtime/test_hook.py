@@ -5,7 +5,7 @@ import py_compile
 from pathlib import Path
 
 import pytest
-from helpers import PROBE, last_json, python
+from helpers import FOR_LIBRARIES, PROBE, last_json, python
 
 from fxtl_autopatch._patches import PATCHES
 
@@ -86,7 +86,9 @@ def test_every_patch_fits_and_no_function_is_missed():
         import dis, gc, importlib.machinery, sys, types, fxtl_autopatch
         from fxtl_autopatch import _patches
         from fxtl_autopatch._rewrite import functions, module_globals
+        from fxtl_autopatch._runtime import apply
         fxtl_autopatch.assert_active()
+        apply.import_targets(libraries=True)
         print(*sorted({p["state"] for p in fxtl_autopatch.status().values()}))
         for function in [f for f in gc.get_objects() if type(f) is types.FunctionType]:
             module = sys.modules.get(function.__globals__.get("__name__"))
@@ -111,7 +113,9 @@ fxtl_autopatch.install()
 fxtl_autopatch.assert_active()
 assert compiled(torch.ones(3)).sum() == 6
 {REPORT}"""
-    assert set(last_json(python(code)).values()) == {True, "applied", "not_needed"}
+    report = last_json(python(code))
+    of_torch = {report[name] for name in report if name not in FOR_LIBRARIES}
+    assert of_torch == {True, "applied", "not_needed"}
 
 
 def test_disabling_a_patch_takes_its_dependants_along():
@@ -155,7 +159,9 @@ assert not any("_fxtl" in name for name in module.Tracer.trace.__code__.co_names
     assert (report["protected"], report["fx_patcher"]) == (False, "failed")
     assert "applied" not in (report["fx_flag"], report["is_compiling"])
     assert report["node_meta"] == "applied"
-    (warning,) = [line for line in done.stderr.splitlines() if "PatchWarning:" in line]
+    warnings = [line for line in done.stderr.splitlines() if "PatchWarning:" in line]
+    (warning,) = [line for line in warnings if "fx_patcher" in line]
+    assert len(warnings) == len(set(warnings))
     assert "patch fx_patcher cannot apply to torch 2." in warning
     assert cause in warning
 

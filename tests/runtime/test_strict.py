@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import last_json, python
+from helpers import FOR_LIBRARIES, last_json, python
 
 from fxtl_autopatch._patches import PATCHES, TARGETS
 
@@ -79,8 +79,7 @@ STATE = {
     "late_compiles": "ThreadPoolExecutor",
 }
 NO_NAME_OF_TORCHS = {"first_imports", "thread_seeds", "race_warnings"}
-LIBRARIES = {"model_loading", "accelerate_state", "peft_requests"}
-assert STATE.keys() == PATCHES.keys() - NO_NAME_OF_TORCHS - LIBRARIES
+assert STATE.keys() == PATCHES.keys() - NO_NAME_OF_TORCHS - FOR_LIBRARIES
 
 # Tries each step on an outline of the changed source, as strict mode does. The outlines come from
 # a folder, so the torch that is running stays as it is.

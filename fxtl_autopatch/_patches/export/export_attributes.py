@@ -29,11 +29,14 @@ _kept = RaceCount()
 class _Export(OwnWork):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        # By module and name, the value before another thread first assigned, and its latest.
-        self.foreign: dict[int, dict[str, tuple[Any, Any]]] = {id(m): {} for m in model.modules()}
+        # By a module's `__dict__` and a name in it: the value before another thread first
+        # assigned, and that thread's latest.
+        self.foreign: dict[int, dict[str, tuple[Any, Any]]] = {
+            id(vars(module)): {} for module in model.modules()
+        }
 
-    def attributes(self, module: Any) -> "_Attributes":
-        return _Attributes(vars(module), self.foreign.get(id(module), {}))
+    def attributes(self, members: dict[str, Any]) -> "_Attributes":
+        return _Attributes(members, self.foreign.get(id(members), {}))
 
 
 class _Attributes:
@@ -62,7 +65,7 @@ def _noting(stock: Any) -> Any:
     @functools.wraps(stock)
     def assign(module: Any, name: str, value: Any) -> None:
         for export in _exports[:]:
-            foreign = export.foreign.get(id(module))
+            foreign = export.foreign.get(id(vars(module)))
             if foreign is not None and export not in inside.get():
                 before = foreign[name][0] if name in foreign else vars(module).get(name, _MISSING)
                 foreign[name] = before, value
@@ -81,7 +84,7 @@ def _prepare() -> shared_changes.Change:
 @contextmanager
 def _watching(model: Any) -> Iterator[Any]:
     if not has_company():
-        yield vars
+        yield lambda members: members
         return
     export = _Export(model)
     with export, shared_changes.holding(__name__, _prepare):
@@ -92,14 +95,19 @@ def _watching(model: Any) -> Iterator[Any]:
             _exports.remove(export)
 
 
+def restoring_before_it_moved(target: Target) -> None:
+    if target.version >= (2, 9):
+        raise NotNeeded("the function that restores attributes is in another module")
+    restoring(target)
+
+
 def restoring(target: Target) -> None:
     name = "_detect_attribute_assignment"
-    if target.version > (2, 8) and not target.source.mentions(f"def {name}"):
-        raise NotNeeded(f"{name} has moved to a module of its own")
     target.only_with(name, since=(2, 6))
-    owners = ["mod", "submodule"] if target.source.mentions("submodule.__dict__") else ["mod"]
-    edits = [substitute(f"{each}.__dict__", by=f"_fxtl_attributes({each})") for each in owners]
-    target.edit(name, *edits, within("_fxtl_watching(mod) as _fxtl_attributes"), watching=_watching)
+    members = substitute("(...).__dict__", by="_fxtl_attributes(HERE)")
+    target.edit(
+        name, members, within("_fxtl_watching(mod) as _fxtl_attributes"), watching=_watching
+    )
     target.declare("torch.nn.Module.__setattr__", "is wrapped during an export beside threads")
     target.count(_kept)
 

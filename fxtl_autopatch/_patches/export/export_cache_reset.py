@@ -43,7 +43,8 @@ def one_function(target: Target) -> None:
     # Freeing a cache runs finalizers, which let another export in to read what is half gone.
     target.edit(
         "export",
-        surround("remove_from_cache()", "result_traced = opt_f()", by=under("_fxtl_dynamo")),
+        surround("remove_from_cache()", by=under("_fxtl_dynamo")),
+        surround("result_traced = opt_f()", by=under("_fxtl_dynamo")),
         substitute("remove_from_cache", by="_fxtl_unless_in_use(HERE)"),
         dynamo=DYNAMO,
         unless_in_use=_unless_in_use,

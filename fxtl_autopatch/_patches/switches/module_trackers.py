@@ -28,8 +28,9 @@ def _end(tracker: Any) -> None:
 
 
 def _own_hooks(tracker: str, target: Target) -> None:
-    own = substitute("self._fw_pre_hook", "self._fw_post_hook", by="_fxtl_work.only_here(HERE)")
-    target.edit(f"{tracker}.__enter__", own, prologue("_fxtl_work = _fxtl_begin(self)"))
+    hooks = "self._fw_pre_hook", "self._fw_post_hook"
+    own = [substitute(hook, by="_fxtl_work.only_here(HERE)") for hook in hooks]
+    target.edit(f"{tracker}.__enter__", *own, prologue("_fxtl_work = _fxtl_begin(self)"))
     target.edit(f"{tracker}.__exit__", prologue("_fxtl_end(self)"), begin=_begin, end=_end)
     target.count(inside)
 
