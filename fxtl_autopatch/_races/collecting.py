@@ -36,11 +36,14 @@ def draws_at_each_collection(work: Work) -> None:
     """A draw waits for the generator's lock without the GIL, so it shows what would deadlock."""
     asked: SimpleQueue[bool] = SimpleQueue()
     drawn: SimpleQueue[bool] = SimpleQueue()
-    blocked = threading.Event()
+    blocked, tensor = threading.Event(), torch.zeros(1)
 
     def draw() -> None:
+        # As a C++ extension draws: past the kernels of random_streams, whose lock is harmless.
+        past_kernels = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
         while asked.get(timeout=TIMEOUT):
-            torch.rand(1)
+            with torch._C._ExcludeDispatchKeyGuard(past_kernels):
+                tensor.uniform_()
             drawn.put(True)
 
     def wait_for_a_draw() -> None:

@@ -216,13 +216,12 @@ def building_slowly(gate: Gate, build: Callable[[], object] = lambda: torch.cos)
     from torch._inductor import async_compile, codecache
     from torch._inductor import config as inductor
 
-    inductor.compile_threads = 2
-
     def in_the_pool() -> object:
         wait(gate.opened)
         return build()
 
     def backend(graph: Any, inputs: object) -> Any:
+        inductor.compile_threads = 2
         compiler = async_compile.AsyncCompile()
         scope = {"kernel": codecache.LambdaFuture(compiler.submit(in_the_pool).result)}
         gate.reached = True

@@ -327,6 +327,6 @@ def follow_helpers(holder: object) -> None:
 
 
 def stop_following(holder: object) -> None:
-    if not _for_good:
-        STARTS.release(holder)
+    if shared_changes.is_held_by(STARTS, holder):
         SUBMITS.release(holder)
+        STARTS.release(holder)

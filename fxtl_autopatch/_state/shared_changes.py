@@ -36,6 +36,10 @@ def hold(key: Hashable, holder: object, prepare: Callable[[], Change]) -> None:
                 raise
 
 
+def is_held_by(key: Hashable, holder: object) -> bool:
+    return (held := _held.get(key)) is not None and holder in held[0]
+
+
 def release(key: Hashable, holder: object) -> None:
     with lock:
         if key in _held:
