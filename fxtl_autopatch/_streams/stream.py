@@ -36,6 +36,7 @@ class Stream:
         # It stands in for the generator's own mutex, which each draw takes on stock.
         self.lock: Any = _thread.RLock()
         self.draws = 0
+        self.taken = 0  # the number of the task that left it, once someone has gone on with it
         self.gpus = gpus.of(MAIN)
         self.way_back: Any = None  # the state at which its job left a stream that it shared
 

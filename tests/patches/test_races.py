@@ -200,9 +200,7 @@ def test_older_libraries(results):
     names = [name for name in about(*patches) if name not in NEED_THE_NEWEST]
     stock = run_scenarios(names, FXTL_DISABLE="1", PYTHONPATH=path)
     patched = run_scenarios(names, FXTL_ENABLE=",".join(patches), FXTL_STRICT="1", PYTHONPATH=path)
-    assert [
-        name for name in names if SCENARIOS[name].fault and not has_its_fault(stock[name])
-    ] == []
+    assert {row["patch"] for row in stock.values() if has_its_fault(row)} == set(patches)
     assert [row["traceback"] for row in patched.values() if row["result"] != "ok"] == []
 
 
