@@ -39,10 +39,6 @@ def _read(key: Key) -> Any:
     return getattr(torch._C, _getter_name(key[0]))(*key[1:])
 
 
-def _write(key: Key, value: Any, **options: Any) -> Any:
-    return getattr(torch._C, key[0])(*key[1:], value, **options)
-
-
 class _Claim:
     def __init__(self, choice: "Choice", key: Key, value: Any) -> None:
         self.choice, self.key, self.value = choice, key, value
@@ -65,7 +61,7 @@ class _Claim:
         written = self
         while self.outside and (wanted := self._wanted()) is not written:
             if (written := wanted) is not None:  # the value of a switch that this build lacks
-                _write(self.key, wanted)
+                getattr(torch._C, self.key[0])(*self.key[1:], wanted)
 
 
 class Choice:
@@ -157,14 +153,19 @@ def _own_value(key: Key) -> Any:
     return outside[0] if (outside := _outside(key)) else _read(key)
 
 
-def _set(name: str, *args: Any, **options: Any) -> Any:
+def noted_write(name: str, *args: Any, **options: Any) -> Callable[[], Any]:
+    """Take note of a call of a setter, and return that call for the caller to make.
+
+    A warning from C++ is filed under the Python function that made the call, so that is torch's.
+    """
     key, value = (name, *args[:-1]), args[-1]
+    write = functools.partial(getattr(torch._C, name), *args, **options)
     if not _open:
-        return _write(key, value, **options)
+        return write
     own, thread = _innermost.get(), get_ident()
     own = own if own is not None and own.thread == thread else None
     if own and own.is_leaving and own.has_overlapped:
-        return None  # what torch saved may have been another thread's choice
+        return lambda: None  # what torch saved may have been another thread's choice
     for other in _open[:]:
         if other.thread != thread:
             other.has_overlapped = True
@@ -176,7 +177,11 @@ def _set(name: str, *args: Any, **options: Any) -> Any:
         claim.value = value
     elif outside := _outside(key):  # an assignment, which is to outlast other threads' blocks
         outside[0] = value
-    return _write(key, value, **options)
+    return write
+
+
+def _set(name: str, *args: Any, **options: Any) -> Any:
+    return noted_write(name, *args, **options)()
 
 
 class _Bindings:
@@ -198,7 +203,7 @@ class _Bindings:
     def instead_of(self, setter: Any) -> Any:
         """For a setter of torch._C that torch has stored."""
         name = getattr(setter, "__name__", "")
-        return getattr(self, name) if getattr(torch._C, name, None) is setter else setter
+        return getattr(self, name) if _open and getattr(torch._C, name, None) is setter else setter
 
 
 BINDINGS = _Bindings()

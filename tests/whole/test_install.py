@@ -15,7 +15,7 @@ def files(folder):
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git", "editable"])
 @pytest.mark.parametrize("installer", ["pip", "uv"])
-def test_install_and_uninstall(installer, source, new_venv, checkout, dist):
+def test_install_and_uninstall(installer, source, new_venv, checkout, dist, libraries):
     env = new_venv()
     sources = {"git": [f"git+{checkout.as_uri()}"], "editable": ["-e", checkout]}
 
@@ -29,7 +29,8 @@ def test_install_and_uninstall(installer, source, new_venv, checkout, dist):
     call("install", "--no-deps", *sources.get(source, [dist.get(source)]))
     done = python(HOOKED, interpreter=env.python)
     assert (done.stdout, done.stderr) == ("True\n", "")
-    assert run(env.folder / "bin" / "fxtl-autopatch", "--version").stdout.startswith("fxtl-auto")
+    done = run(env.folder / "bin" / "fxtl-autopatch", "--version", PYTHONPATH=libraries)
+    assert done.stdout.startswith("fxtl-autopatch 0.")
     call("uninstall", "fxtl-autopatch")
     assert python(HOOKED, interpreter=env.python).stdout == "False\n"
     assert files(env.folder) - before == set()
@@ -40,7 +41,7 @@ def test_the_wheel_is_typed_and_leaves_torch_alone(dist):
         names = wheel.namelist()
         metadata = wheel.read(next(n for n in names if n.endswith("/METADATA"))).decode()
     assert {"fxtl_autopatch.pth", "fxtl_autopatch/py.typed"} <= set(names)
-    assert not any("limits" in name or "alone" in name for name in names)  # only `check`'s races
+    assert not any(name.endswith(("/limits.py", "/alone.py")) for name in names)  # the tests' races
     required = [line for line in metadata.splitlines() if line.startswith("Requires-Dist")]
     assert [line for line in required if "extra" not in line] == [
         "Requires-Dist: importlib-metadata",

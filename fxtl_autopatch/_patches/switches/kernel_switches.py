@@ -6,6 +6,7 @@ steps connect torch to `_torch/kernel_choices.py`, which mends both.
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 from ..._rewrite.edits import substitute, surround, within
 from ..._rewrite.target import Target
@@ -41,7 +42,15 @@ def attention(target: Target) -> None:
 
 def flags(target: Target) -> None:
     _as_a_choice(target, "flags")
-    target.edit("set_flags", _THROUGH_BINDINGS)
+    setters = [name for name in target.function("set_flags").__code__.co_names if "_set_" in name]
+    edits = []
+    for name in setters or ["_set_enabled"]:  # with none, the edit says that one is missing
+        noting = f"_fxtl_partial(_fxtl_noted_write, {name!r})"
+        edits += [
+            substitute(f"torch._C.{name}()", by="HERE()"),
+            substitute(f"torch._C.{name}", by=noting),
+        ]
+    target.edit("set_flags", *edits, partial=partial, noted_write=kernel_choices.noted_write)
 
 
 def assignments(target: Target) -> None:
