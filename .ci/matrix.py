@@ -21,15 +21,18 @@ import version_table
 from environments import BUILDS, ROOT, older_libraries, prepare
 
 WITH_CUDA = ("2.11", "2.16")  # on these, a GPU test that cannot run is a failure
+MAIN = "2.13"  # of several versions, this one alone runs the tests that are marked `once`
 _preparing = threading.Lock()  # installers share their caches
 
 
-def test(version: str, arguments: list[str], folder: Path, *, live: bool) -> bool:
+def test(version: str, arguments: list[str], folder: Path, *, live: bool, alone: bool) -> bool:
     with _preparing:
         python = prepare(version)
-        older = {"OLDER_LIBRARIES": str(older_libraries(python))} if version == "2.13" else {}
+        older = {"OLDER_LIBRARIES": str(older_libraries(python))} if version == MAIN else {}
     # Not `python -m pytest`, which would import the checkout instead of the installed wheel.
-    commands = [[python.with_name("pytest"), "-q", f"--basetemp={folder / version}", *arguments]]
+    pytest = [python.with_name("pytest"), "-q", f"--basetemp={folder / version}"]
+    chosen = [] if alone or version == MAIN else ["-m", "not once"]
+    commands = [[*pytest, *chosen, *arguments]]
     if not arguments:
         commands.append([python, ROOT / ".ci" / "audit_globals.py"])
     env = {**os.environ, **older, "MATRIX_RESULTS": str(folder / f"{version}.json")}
@@ -55,10 +58,13 @@ def main(argv: list[str]) -> int:
     if unknown := [version for version in options.versions if version not in BUILDS]:
         parser.error(f"no environment for torch {', '.join(unknown)}; add it to environments.py")
     versions = options.versions or list(BUILDS)
+    alone = len(versions) == 1
     live = min(len(versions), options.jobs) == 1
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(options.jobs) as pool:
         folder = Path(temporary)
-        passed = list(pool.map(lambda v: test(v, arguments, folder, live=live), versions))
+        passed = list(
+            pool.map(lambda v: test(v, arguments, folder, live=live, alone=alone), versions)
+        )
         files = [folder / f"{version}.json" for version in BUILDS]
         if all(map(Path.exists, files)):
             table = version_table.render([json.loads(file.read_text()) for file in files])

@@ -18,6 +18,7 @@ from fxtl_autopatch._cli import check
 from fxtl_autopatch._cli.environment import why_not_loaded
 from fxtl_autopatch._patches import PATCHES
 
+pytestmark = pytest.mark.once
 BY_DEFAULT = [name for name, patch in PATCHES.items() if not patch.opt_in]
 
 
@@ -85,12 +86,11 @@ def test_status_of_a_hidden_pth(monkeypatch, flags, command):
 
 
 def test_check_fails_when_disabled():
-    # test_docs.py runs it enabled, as the README does.
-    done = cli("check", "--json", status=1, FXTL_DISABLE=1)
+    # test_docs.py runs all the races, enabled, as the README does.
+    done = cli("check", "--json", "--only", "fx_patcher", "node_meta", status=1, FXTL_DISABLE=1)
     report = json.loads(done.stdout)
-    assert [race["patch"] for race in report["races"]] == BY_DEFAULT
-    assert [r for r in report["races"] if r["stock"]["result"] != r["patched"]["result"]] == []
-    assert not report["clean"] and f"{len(BY_DEFAULT)}/{len(BY_DEFAULT)}" in done.stderr
+    assert [race["patched"]["result"] for race in report["races"]] == ["fault", "fault"]
+    assert not report["clean"] and "2/2" in done.stderr
 
 
 def test_check_of_some_races_alone():

@@ -15,6 +15,7 @@ COMMANDS = "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL)).splitlines
 TEST_COMMAND = "python3 .ci/matrix.py 2.13"
 
 
+@pytest.mark.once
 def test_readme_commands(new_venv, libraries, checkout):
     env = new_venv(libraries)
     launcher = env.folder / "bin" / "pip"
@@ -34,6 +35,7 @@ def test_readme_commands(new_venv, libraries, checkout):
     shown = README[README.index("PATCH  ") :].partition("```")[0]
     names = [[line.split()[:1] for line in text.splitlines()] for text in (shown, check)]
     assert names[0] == names[1][: len(names[0])]
+    assert [name for name, p in PATCHES.items() if not p.opt_in and [name] not in names[1]] == []
 
 
 def test_ci_runs_the_readmes_test_command():
