@@ -20,7 +20,7 @@ from .._state.threads import owner
 
 _FIELDS = ("code", "compile_id", "backend", "trace_annotation", "check_fn", "guard_manager")
 
-_FEW_REUSES = 16  # more than threads that start together make
+_FEW_MISSES = 16  # more than a compile that ends during other threads' look-ups causes
 # The thread and code of each frame in the callback. C++ has a bare pointer to that code's cache.
 in_callback: dict[object, tuple[int, CodeType]] = {}
 # Every compile whose cache is still there.
@@ -67,7 +67,7 @@ class Compile:
 
     def __init__(self, result: Any, frame_code: CodeType, backend: object, region: int) -> None:
         guarded = getattr(result, "guarded_code", result)  # older versions return it bare
-        self.frame_code, self.region, self.reuses = weakref.ref(frame_code), region, 0
+        self.frame_code, self.region, self.misses = weakref.ref(frame_code), region, 0
         self.thread = weakref.ref(thread) if (thread := owner()) else lambda: None
         self._field = _manager_field(guarded)
         self._manager = weakref.ref(getattr(guarded, self._field))
@@ -93,12 +93,14 @@ class Compile:
             return False
         return bool(getattr(manager, "check", manager)(frame_locals))
 
-    def one_shot(self) -> Any:
-        """What the callback returns in order to run this code once, or None if it is gone."""
+    def one_shot(self, *, missed: bool = False) -> Any:
+        """What the callback returns in order to run this code once, or None if it is gone.
+
+        `missed` says that the code was in the cache, and the look-up passed it by."""
         if (code := self._code()) is None:
             return None
-        self.reuses += 1
-        lasting = self.reuses > _FEW_REUSES and not _stop_reordering()
+        self.misses += missed
+        lasting = missed and self.misses > _FEW_MISSES and not _stop_reordering()
         manager = _hidden_manager(self._passes if lasting else None)
         guarded = dataclasses.replace(self._guarded, **{"code": code, self._field: manager})
         return dataclasses.replace(self._result, guarded_code=guarded) if self._result else guarded

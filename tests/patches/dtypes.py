@@ -1,10 +1,23 @@
 """A default dtype that is imitated must give what the real one gives."""
 
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy
 import torch
 from torch import nn
 
-from fxtl_autopatch._races.harness import Gate, Worker, during, expect, scenario, start
+from fxtl_autopatch._races.harness import (
+    TIMEOUT,
+    Gate,
+    Worker,
+    during,
+    expect,
+    scenario,
+    start,
+    wait,
+)
 from fxtl_autopatch._races.sharing import default_dtype
 from fxtl_autopatch._races.work import inside
 
@@ -102,6 +115,27 @@ def bare_calls_still_set_the_dtype_for_everyone():
     found.append(made())
     Worker(lambda: torch.set_default_dtype(torch.bfloat16)).result()
     return *found, made()
+
+
+@scenario("(alone)")
+def helper_sets_the_dtype_once_its_boss_is_waiting():
+    waits_in = {"result": threading.Event(), "join": threading.Event()}
+
+    def helper(dtype, method):
+        wait(waits_in[method])
+        torch.set_default_dtype(dtype)
+
+    def watch(frame, event, _):
+        if frame.f_code.co_name in waits_in and frame.f_globals["__name__"] != Worker.__module__:
+            waits_in[frame.f_code.co_name].set()
+
+    torch.set_default_dtype(torch.float64)
+    sys.setprofile(watch)
+    pool = ThreadPoolExecutor(1)
+    pool.submit(helper, torch.float16, "result").result(TIMEOUT)
+    found = torch.ones(1).dtype
+    Worker(lambda: helper(torch.bfloat16, "join")).result()
+    return found, torch.ones(1).dtype
 
 
 @scenario("default_dtype")

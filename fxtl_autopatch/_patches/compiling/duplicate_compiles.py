@@ -26,10 +26,10 @@ from ..._torch.cache_entries import (
 from ..._torch.compile_lock import DYNAMO
 
 _LOOK_AGAIN = """
-if _fxtl_miss.look():
+if _fxtl_miss.look(has_waited=False):
     return _fxtl_miss.found
 with compile_lock, _fxtl_dynamo.held():
-    if _fxtl_miss.look():
+    if _fxtl_miss.look(has_waited=True):
         return _fxtl_miss.found
     cache_entry, frame_state = _fxtl_miss.history(cache_entry, frame_state)
     BODY
@@ -54,11 +54,12 @@ class CacheMiss:
     def __exit__(self, *error: object) -> None:
         del in_callback[self]
 
-    def look(self) -> bool:
+    def look(self, *, has_waited: bool) -> bool:
         # The frame's state goes with its cache, so a reset forgets these too.
         for earlier in self.frame_state.get(_KEY, ()):
             if earlier.serves(self.frame.f_locals, _backend(self.callback), region()):
-                self.found = None if _ranks_compile_together() else earlier.one_shot()
+                if not _ranks_compile_together():
+                    self.found = earlier.one_shot(missed=not has_waited)
                 _reuses.races_prevented += self.found is not None
                 break
         return self.found is not None

@@ -61,6 +61,9 @@ def _by_user(dtype: Any) -> Any:
     job = current_job()
     if job.thread is None:
         return _by_torch(dtype)
+    # A helper may set another while this thread waits for it, and a wait cannot be wrapped then.
+    helpers.follow_helpers(helpers.FOR_GOOD)
+    helpers.WAITS.hold(__name__)
     # The claim comes before the look at the others, so that two threads cannot miss each other.
     new = _Claim(seen(), came_first=False)
     claim = _claims.setdefault(job.thread, new)
@@ -77,8 +80,6 @@ def _by_user(dtype: Any) -> Any:
     claim.is_real = in_use <= {dtype}
     imitate(None if claim.is_real else dtype)
     job.dtype = None if claim.is_real or ends else dtype
-    if job.dtype is not None:
-        helpers.WAITS.hold(__name__)
     return dtype if claim.is_real else None
 
 
