@@ -1,5 +1,6 @@
 """Further races in transformers, accelerate, peft, sentence-transformers and Lightning."""
 
+import multiprocessing
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -211,6 +212,7 @@ def accelerators_on_one_thread_share_their_state():
 
 @scenario("(alone)")
 def lone_trainer_saves_and_resumes():
+    multiprocessing.set_start_method("fork", force=True)  # no worker imports torch anew
     with tempfile.TemporaryDirectory() as folder:
         options = {"max_steps": 6, "save_strategy": "steps", "save_steps": 3}
         made = arguments(dataloader_num_workers=2, gradient_accumulation_steps=2, **options)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, TORCH, environment, needs_stand_in, python
+from helpers import FOR_LIBRARIES, ROOT, TORCH, environment, needs_stand_in, python
 
 from fxtl_autopatch import _races
 from fxtl_autopatch._patches import PATCHES
@@ -51,15 +51,29 @@ def first_race(patch):
     return about(patch)[0]
 
 
-def run_scenarios(names, **variables):
+def run_batch(names, modules, variables):
     with tempfile.TemporaryFile("w+") as errors:
         variables = environment(**{"PYTHONPATH": ROOT / "tests", **variables})
-        modules = (f"+{module}" for module in EXTRA)
+        modules = (f"+{module}" for module in modules)
         rows = _races.run(*names, *modules, environment=variables, errors=errors)
         found = {row["scenario"]: row for row in rows}
         errors.seek(0)
         assert list(found) == names, errors.read()
         return found
+
+
+def uses_libraries(name):
+    scenario = SCENARIOS[name]
+    return scenario.patch in FOR_LIBRARIES or scenario.run.__module__ == "patches.libraries"
+
+
+def run_scenarios(names, **variables):
+    found = {}
+    if plain := [name for name in names if not uses_libraries(name)]:
+        found |= run_batch(plain, EXTRA, variables)
+    if others := list(filter(uses_libraries, names)):
+        found |= run_batch(others, [*EXTRA, "patches.preloaded"], variables)
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -196,11 +210,11 @@ def test_each_limit_is_documented():
 )
 def test_older_libraries(results):
     path = os.pathsep.join([os.environ["OLDER_LIBRARIES"], str(ROOT / "tests")])
-    patches = "model_loading", "accelerate_state", "peft_requests"
+    patches = FOR_LIBRARIES
     names = [name for name in about(*patches) if name not in NEED_THE_NEWEST]
     stock = run_scenarios(names, FXTL_DISABLE="1", PYTHONPATH=path)
     patched = run_scenarios(names, FXTL_ENABLE=",".join(patches), FXTL_STRICT="1", PYTHONPATH=path)
-    assert {row["patch"] for row in stock.values() if has_its_fault(row)} == set(patches)
+    assert {row["patch"] for row in stock.values() if has_its_fault(row)} == patches
     assert [row["traceback"] for row in patched.values() if row["result"] != "ok"] == []
 
 
