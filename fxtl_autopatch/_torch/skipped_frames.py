@@ -22,7 +22,8 @@ _hidden: set[str] = set()
 
 
 def _eval_frame() -> Any:
-    return sys.modules.get("torch._C._dynamo.eval_frame")
+    """On torch 2.4 this module is not in sys.modules."""
+    return getattr(getattr(sys.modules.get("torch._C"), "_dynamo", None), "eval_frame", None)
 
 
 @contextmanager

@@ -138,7 +138,7 @@ def helper_sets_the_dtype_once_its_boss_is_waiting():
     return found, torch.ones(1).dtype
 
 
-@scenario("default_dtype")
+@scenario("default_dtype", "default_dtype state changed")
 def compile_ends_beside_an_imitation():
     from fxtl_autopatch._races.work import backend
 

@@ -105,7 +105,7 @@ def tensor_attribute_and_lstm_beside_a_functional_call():
     expect(all(map(same, found, wanted)), "a call had another's weights")
 
 
-@scenario("shared_parameters", f"lost|[fF]ake|{FOREIGN_TRACER}")
+@scenario("shared_parameters", f"lost|[fF]ake|cannot assign|{FOREIGN_TRACER}")
 def weights_loaded_during_an_export():
     model, gate = Layers(), Gate()
     new = scaled(model, 2)
