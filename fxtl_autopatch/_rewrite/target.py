@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -74,6 +74,11 @@ class Target:
             nearest = self.source.nearest(f"def {name}(")
             raise Unfamiliar(f"{path} is not a function of its own: {nearest}")
         return found[0]
+
+    def include(self, closures: Iterable[object]) -> None:
+        """Have edits reach these closures of the module's, which only other objects hold."""
+        found = reachable_functions(self.module, None, *closures)
+        self.source.functions.extend({*found} - {*self.source.functions})
 
     def unless_fixed(self, sign: str) -> None:
         """Stand aside if the module has the name that came with PyTorch's own fix."""

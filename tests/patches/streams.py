@@ -26,6 +26,7 @@ from fxtl_autopatch._races.harness import (
     start,
 )
 from fxtl_autopatch._races.work import X
+from fxtl_autopatch._streams import routing
 
 MASK = "another dropout mask"
 plain = partial(checkpointing.checkpoint, use_reentrant=False)
@@ -93,6 +94,23 @@ def compiled_recompute_rewinds_nobody():
     repeated, other = during(gate, repeat, draw)
     expect(other != wanted.tolist(), "the same numbers were drawn twice")
     expect(torch.equal(repeated, wanted), "the draw was not repeated")
+
+
+@scenario("random_streams", "not that of the draw")
+def compiled_forward_saves_the_state_that_it_draws_from():
+    def pausing(x):
+        gate.stop()
+        return torch.rand_like(x)
+
+    operators, x, gate = torch._prims.rng_prims, torch.ones(4), Gate()
+    forward = start(partial(operators.run_and_save_rng_state, pausing, x), gate)
+    if routing.stream().lock.acquire(blocking=False):  # or else a draw would wait for the forward
+        draw()
+        routing.stream().lock.release()
+    gate.opened.set()
+    state, drawn = forward.result()
+    repeated = operators.run_with_rng_state(state, torch.rand_like, x)
+    expect(torch.equal(repeated, drawn), "the saved state is not that of the draw")
 
 
 @scenario("random_streams", MASK)

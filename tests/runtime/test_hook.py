@@ -85,12 +85,18 @@ def test_every_patch_fits_and_no_function_is_missed():
     code = """
         import dis, gc, importlib.machinery, sys, types, fxtl_autopatch
         from fxtl_autopatch import _patches
-        from fxtl_autopatch._rewrite import functions, module_globals
+        from fxtl_autopatch._rewrite import functions, module_globals, recompile
         from fxtl_autopatch._runtime import apply
         fxtl_autopatch.assert_active()
         apply.import_targets(libraries=True)
         print(*sorted({p["state"] for p in fxtl_autopatch.status().values()}))
+        outdated = set()  # the code of closures as it was before their factory was edited
+        for function, (original, _) in list(recompile._history.items()):
+            edited = {code.co_names for code in functions.nested_code(function.__code__)}
+            inner = functions.nested_code(original)[1:]
+            outdated |= {id(code) for code in inner if code.co_names not in edited}
         for function in [f for f in gc.get_objects() if type(f) is types.FunctionType]:
+            assert id(function.__code__) not in outdated, function
             module = sys.modules.get(function.__globals__.get("__name__"))
             if hasattr(type(module), "_fxtl_base") and vars(module) is function.__globals__:
                 assert type(module.__loader__) is importlib.machinery.SourceFileLoader

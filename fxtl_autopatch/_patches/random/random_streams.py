@@ -80,6 +80,8 @@ def _as_one_draw(read_and_draw: Callable[[], Any]) -> Any:
 
 def compiled_checkpoints(target: Target) -> None:
     """A compiled graph saves the state before each draw that it will repeat, and rewinds to it."""
+    for name in ("run_and_save_rng_state", "run_with_rng_state"):
+        target.include(target.get(f"{name}.py_kernels").values())
     saving = substitute("(torch.get_rng_state(), op())", by="_fxtl_as_one_draw(lambda: HERE)")
     target.edit("register_run_and_save_rng_state_op", saving, as_one_draw=_as_one_draw)
     repeating = wrap_body("with _fxtl_detour(): BODY", of="impl_cpu")

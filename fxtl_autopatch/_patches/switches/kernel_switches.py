@@ -5,6 +5,7 @@ in place for good, and a checkpoint's recompute or a compile gets another thread
 steps connect torch to `_torch/kernel_choices.py`, which mends both.
 """
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -14,6 +15,7 @@ from ..._state.threads import has_company
 from ..._torch import kernel_choices
 from .user_blocks import declare_wrappers
 
+_WITH_PRECISION = ("", ".cudnn", ".cudnn.rnn", ".mkldnn")
 _THROUGH_BINDINGS = substitute("torch._C", "torch.backends.cuda", by="_fxtl_bindings")
 
 
@@ -59,6 +61,9 @@ def assignments(target: Target) -> None:
     target.edit("ContextProp.__set__", stored, bindings=kernel_choices.BINDINGS)
     if target.has_feature("_FP32Precision", since=(2, 9)):
         _as_a_choice(target, "flags")
+        modules = (sys.modules.get(f"torch.backends{part}") for part in _WITH_PRECISION)
+        switches = (vars(type(module)).get("fp32_precision") for module in modules)
+        target.include(getattr(switch, "setter", None) for switch in switches)
         target.edit_naming("_set_fp32_precision_setter", _THROUGH_BINDINGS)
     if target.has("_set_fp32_precision_state"):
         target.edit("_set_fp32_precision_state", stored)
