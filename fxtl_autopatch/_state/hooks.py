@@ -14,11 +14,10 @@ inside = Switch(())  # the stretches of work that a thread is part of
 class OwnWork:
     """A stretch of one thread's work, with that of its helpers. A lone thread needs no marks."""
 
-    def __init__(self) -> None:
-        self._block = None
-        if has_company():
+    def __init__(self, *, with_helpers: bool = True) -> None:
+        self._block = inside.open(value=(*inside.get(), self)) if has_company() else None
+        if self._block is not None and with_helpers:
             helpers.follow_helpers(helpers.FOR_GOOD)
-            self._block = inside.open(value=(*inside.get(), self))
             self._block.hand_to_helpers()
 
     def only_here(self, hook: Hook) -> Hook:

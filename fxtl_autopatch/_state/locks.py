@@ -26,9 +26,9 @@ class _Level:
 
 
 class Lock(RaceCount):
-    def __init__(self) -> None:
+    def __init__(self, *, admits_helpers: bool = True) -> None:
         super().__init__()
-        self._level = Switch(_Level())
+        self._level, self._admits_helpers = Switch(_Level()), admits_helpers
 
     def mutex(self) -> Any:
         level = self._level.get()
@@ -50,17 +50,18 @@ class Lock(RaceCount):
         try:
             level.is_held = True
             with self._level.open(value=_Level()) as block:
-                block.hand_to_helpers()
+                if self._admits_helpers:
+                    block.hand_to_helpers()
                 yield
         finally:
             level.is_held = False
 
 
-def lock_of(subject: object, count: RaceCount) -> Lock:
+def lock_of(subject: object, count: RaceCount, *, admits_helpers: bool = True) -> Lock:
     """The lock of this one object. It lasts for as long as some thread has it or waits for it."""
     with shared_changes.lock:
         count.races_prevented += id(subject) in _by_subject
-        return _by_subject.setdefault(id(subject), Lock())
+        return _by_subject.setdefault(id(subject), Lock(admits_helpers=admits_helpers))
 
 
 def free_in_child(mutex: Any) -> bool:

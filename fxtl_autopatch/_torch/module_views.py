@@ -82,7 +82,10 @@ def _put_table(module: Any, name: str) -> shared_changes.Change:
 
 @contextmanager
 def own_view(
-    tables_of: Iterable[Any], attributes: Iterable[tuple[Any, str, type]]
+    tables_of: Iterable[Any],
+    attributes: Iterable[tuple[Any, str, type]],
+    *,
+    for_helpers: bool = True,
 ) -> Iterator[None]:
     """Copy these modules' tensor tables, and these attributes: a module, a name and the class to
     watch it on. What this thread has not put back at the end is then changed for everyone."""
@@ -109,9 +112,11 @@ def own_view(
             watch = partial(shared_changes.assignment, kind, name, _Attribute(name))
             stack.enter_context(shared_changes.holding((kind, name), watch))
             copy((id(module), name), vars(module), {name})
-        helpers.follow_helpers(helpers.FOR_GOOD)
         stack.callback(_keep_changes, before)
-        stack.enter_context(copies.open(value=outer | own)).hand_to_helpers()
+        block = stack.enter_context(copies.open(value=outer | own))
+        if for_helpers:
+            helpers.follow_helpers(helpers.FOR_GOOD)
+            block.hand_to_helpers()
         yield
 
 

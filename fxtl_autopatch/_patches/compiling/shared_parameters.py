@@ -2,7 +2,7 @@
 
 Another thread that runs, trains or saves the model meanwhile gets those tensors, and its updates
 are lost when the old ones come back. The TorchScript ONNX exporter does the same to `training`.
-Beside other threads, each now works on a view of the model that only it and its helpers see.
+Beside other threads, each now works on a view of the model that other threads do not see.
 """
 
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from ..._errors import NotNeeded
 from ..._rewrite.edits import prologue, within, wrap_body
 from ..._rewrite.target import Target
 from ..._state.threads import has_company
+from ..._torch.callers import calling_module
 from ..._torch.compile_lock import DYNAMO
 from ..._torch.module_views import Table, copies, own_view
 
@@ -28,6 +29,8 @@ else:
 """
 # In these, torch's own layers keep tensors that they derive from their parameters in each call.
 _DERIVED = ("_flat_weights", "_flat_weight_refs", "weight")
+# These record no operator of another thread's, so their stand-ins are of no use to a helper.
+_TRACERS = ("torch.export.", "torch._export", "torch._functorch._aot", "torch._functorch.aot")
 
 
 def _swapping(model: Any, tensors: Any) -> AbstractContextManager[None]:
@@ -41,7 +44,8 @@ def _swapping(model: Any, tensors: Any) -> AbstractContextManager[None]:
         for module, name in (*swapped, *((m, name) for m in distinct for name in _DERIVED))
         if module is not None and name in vars(module) and not hasattr(type(module), name)
     ]
-    return own_view(distinct, attributes)
+    is_a_trace = calling_module("torch.nn.utils.stateless").startswith(_TRACERS)
+    return own_view(distinct, attributes, for_helpers=not is_a_trace)
 
 
 def swaps(target: Target) -> None:

@@ -28,7 +28,7 @@ _kept = RaceCount()
 
 class _Export(OwnWork):
     def __init__(self, model: Any) -> None:
-        super().__init__()
+        super().__init__(with_helpers=False)
         # By a module's `__dict__` and a name in it: the value before another thread first
         # assigned, and that thread's latest.
         self.foreign: dict[int, dict[str, tuple[Any, Any]]] = {
@@ -129,4 +129,5 @@ def buffers(target: Target) -> None:
 
 
 def turns(target: Target) -> None:
-    target.edit("_export", locked("_fxtl_lock_of(mod, _fxtl_kept)"), lock_of=lock_of, kept=_kept)
+    lock = functools.partial(lock_of, count=_kept, admits_helpers=False)
+    target.edit("_export", locked("_fxtl_lock_of(mod)"), lock_of=lock)
