@@ -61,7 +61,7 @@ def prepare(version: str) -> Path:
     with tempfile.TemporaryDirectory() as dist:
         uv("build", "--wheel", "--python", python, "--out-dir", dist, ROOT)
         (wheel,) = Path(dist).glob("*.whl")
-        fresh = ["--reinstall-package", "fxtl-autopatch", "--compile-bytecode"]
+        fresh = ["--reinstall-package", "fxtl-autopatch"]
         uv("pip", "install", "--python", python, *fresh, f"{wheel}[test]")
     return python
 
