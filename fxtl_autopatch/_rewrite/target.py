@@ -77,8 +77,9 @@ class Target:
 
     def include(self, closures: Iterable[object]) -> None:
         """Have edits reach these closures of the module's, which only other objects hold."""
-        found = reachable_functions(self.module, None, *closures)
-        self.source.functions.extend({*found} - {*self.source.functions})
+        if self.compiles:  # an outline has none
+            found = reachable_functions(self.module, None, *closures)
+            self.source.functions.extend({*found} - {*self.source.functions})
 
     def unless_fixed(self, sign: str) -> None:
         """Stand aside if the module has the name that came with PyTorch's own fix."""

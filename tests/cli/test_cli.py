@@ -11,7 +11,7 @@ import zipapp
 from types import SimpleNamespace
 
 import pytest
-from helpers import PROBE, TIMEOUT, cli, environment, python, run
+from helpers import PROBE, TIMEOUT, cli, environment, python, run, uv
 
 import fxtl_autopatch
 from fxtl_autopatch._cli import check
@@ -61,7 +61,8 @@ def test_status_when_disabled(value, cause):
 
 
 def test_status_and_check_without_torch(new_venv, dist):
-    env = new_venv().install(dist["wheel"], "importlib-metadata", "zipp")
+    env = new_venv().install(dist["wheel"])
+    uv("pip", "install", "--python", env.python, "importlib-metadata")
     done = cli(interpreter=env.python, status=1)
     assert "Cause: torch is not installed\nCure:  pip install torch" in done.stdout
     done = cli("check", interpreter=env.python, status=1)

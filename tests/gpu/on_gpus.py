@@ -66,7 +66,7 @@ def one_gpu_at_its_limit():
     during(gate, lambda: compiling(torch.ones(2)), partial(call, first, 20))  # it must not wait
 
 
-@scenario("current_gpu", "another GPU")
+@scenario("current_gpu", "another GPU|on the same device")
 def block_mask_on_the_current_gpu():
     make = torch.compile(create_block_mask, backend="aot_eager")
 

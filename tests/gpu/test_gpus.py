@@ -36,18 +36,27 @@ def test_race(on_gpus, name):
     assert re.search(fault, stock["detail"])
 
 
+# These fail on stock PyTorch, and are the quickest of check's races.
+QUICK = ["checkpointed_dropout", "five_shapes_on_each_gpu", "bare_cuda_on_each_gpu"]
+QUICK += ["seeded_trainers_on_gpus"]
+
+
 def test_check_passes_with_several_gpus(on_gpus):
-    done = cli(
-        "check", "--json", "--device=cuda", "--only", *_races.ON_DEVICE, status=None, **on_gpus
-    )
+    done = cli("check", "--json", "--device=cuda", "--only", *QUICK, status=None, **on_gpus)
     races = json.loads(done.stdout)["races"]
     assert [race for race in races if race["patched"]["result"] != "ok"] == []
     on_stock = {race["patch"] for race in races if race["stock"]["result"] == "fault"}
     assert on_stock >= {"random_state", "random_streams", "recompile_limits", "current_gpu"}
 
 
+@pytest.mark.parametrize("name", [name for name in _races.ON_DEVICE if name not in QUICK])
+def test_the_other_races_of_check(on_gpus, name):
+    row = _races.run_on_device(name, "cuda", environment=environment(**on_gpus))
+    assert row["result"] == "ok", row.get("traceback", row["detail"])
+
+
 def test_check_passes_with_one_gpu(on_gpus):
-    names = ["checkpointed_dropout", "seeded_trainers_on_gpus", "reduce_overhead_in_workers"]
+    names = ["seeded_trainers_on_gpus", "bare_cuda_on_each_gpu"]
     done = cli("check", "--device=cuda", "--only", *names, CUDA_VISIBLE_DEVICES=0, **on_gpus)
     assert done.stdout.endswith(" 0 patched.\n")
 

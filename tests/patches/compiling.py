@@ -176,6 +176,25 @@ def python_draws_during_a_compile_that_calls_random():
     expect(not torch.allclose(first, X * second), "the same numbers were drawn twice")
 
 
+@scenario("(alone)")
+def python_state_is_set_after_a_skipped_frame_beside_a_backend():
+    def offers_a_frame():
+        return random.Random(0).triangular()  # which Dynamo turns down without taking its lock
+
+    def call_then_repeat():
+        compiled()
+        gate.opened.set()
+        compiling.result()
+        state, first = random.getstate(), random.random()
+        random.setstate(state)
+        return random.random() == first
+
+    gate, compiled = Gate(), torch.compile(offers_a_frame, backend="eager")
+    torch._dynamo.eval_frame.skip_code(offers_a_frame.__code__)
+    compiling = start(work.backend(gate), gate)
+    return Worker(call_then_repeat).result()
+
+
 @scenario("duplicate_compiles", "compiles for one shape")
 def cold_start_leaves_no_entry_that_runs_python():
     gate = Gate()

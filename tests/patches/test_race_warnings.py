@@ -7,6 +7,7 @@ import sys
 import pytest
 from helpers import last_json, python, run
 
+pytestmark = pytest.mark.once
 OVERLAP = """
 import json, fxtl_autopatch
 from fxtl_autopatch._races.sharing import conflicting_kernel_choices

@@ -218,6 +218,7 @@ def test_older_libraries(results):
     assert [row["traceback"] for row in patched.values() if row["result"] != "ok"] == []
 
 
+@pytest.mark.once
 @needs_stand_in
 @pytest.mark.parametrize("name", _races.ON_DEVICE)
 def test_the_races_for_a_gpu_on_the_stand_in(stand_in_built, name):

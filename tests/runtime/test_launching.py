@@ -6,6 +6,7 @@ import textwrap
 import pytest
 from helpers import PROBE, python, run, uv
 
+pytestmark = pytest.mark.once
 PROTECTED = f"{PROBE}\nassert probe()\nprint('protected')"
 
 

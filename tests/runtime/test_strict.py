@@ -136,6 +136,7 @@ def rehearse(folder, change):
     return last_json(python(code))
 
 
+@pytest.mark.once
 def test_a_renamed_state_is_a_failure_that_shows_both_sides(tmp_path):
     errors = rehearse(tmp_path, lambda name, text: re.sub(rf"\b{STATE[name]}\b", r"\g<0>_v2", text))
     assert len(errors) > 25
@@ -187,6 +188,7 @@ def test_each_name_that_an_edit_reads_is_checked():
     assert missed == []
 
 
+@pytest.mark.once
 def test_reformatted_source_is_no_failure(tmp_path):
     done = {}
 
@@ -221,6 +223,7 @@ def test_strict_import_loads_nothing_more_and_later_settings_count():
 @pytest.mark.parametrize(
     "value", ['"node-meta; Stance"', "node_meta stance", "'stance','node_meta'"]
 )
+@pytest.mark.once
 def test_names_as_people_type_them(value):
     code = "import json, fxtl_autopatch; print(json.dumps(fxtl_autopatch.status()))"
     done = python(code, FXTL_DISABLE=value, FXTL_ENABLE="Thread-Seeds;", FXTL_STRICT='"1"')
@@ -229,11 +232,13 @@ def test_names_as_people_type_them(value):
     assert (states["thread_seeds"], done.stderr) == ("pending", "")
 
 
+@pytest.mark.once
 def test_a_misspelt_variable_gets_the_nearest_name():
     said = python("import torch", FXTL_DISABLED=1).stderr
     assert "FXTL_DISABLED is no setting, and is ignored. Did you mean FXTL_DISABLE?" in said
 
 
+@pytest.mark.once
 def test_opt_in_patches_are_unseen_until_enabled_and_disable_wins():
     code = "import fxtl_autopatch; print(*fxtl_autopatch.status())"
     opt_in = {name for name, patch in PATCHES.items() if patch.opt_in}

@@ -7,6 +7,7 @@ import textwrap
 import pytest
 from helpers import TORCH, cli, last_json, needs_transformers, python, run
 
+pytestmark = pytest.mark.once
 STATES = "import json, fxtl_autopatch; print(json.dumps(fxtl_autopatch.status()))"
 COMPILES = "assert torch.compile(lambda x: x + 1, backend='eager')(torch.ones(1)).item() == 2"
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 from helpers import ROOT, TORCH, needs_stand_in, needs_transformers, run
 
+pytestmark = pytest.mark.once
+
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="one stock thread cannot compile the model")
-@pytest.mark.once
 def test_serving_pool():
     done = run(sys.executable, ROOT / "examples/serving_pool.py", "--tiny", "--requests=60")
     assert done.stdout == "60 of 60 responses are right\n"
@@ -22,14 +23,12 @@ def test_examples_name_no_fix(example):
 
 
 @needs_transformers
-@pytest.mark.once
 def test_sweep():
     done = run(sys.executable, ROOT / "examples/sweep.py", "--tiny")
     assert done.stdout.count("as alone") == 4
 
 
 @needs_stand_in
-@pytest.mark.once
 def test_drafter_on_device_threads(stand_in_built):
     options = [
         "--tiny",
@@ -64,7 +63,6 @@ def test_random_numbers_in_generated_programs(kind):
     assert done.stdout.endswith(" 0 that differ\n")
 
 
-@pytest.mark.once
 def test_soak(stand_in_built):
     # Inductor's first C++ build alone would take longer than all the rest.
     options = ["--seconds=24", "--seed=1", "--short-threads=500", "--without=train_with_inductor"]

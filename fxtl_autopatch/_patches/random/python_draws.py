@@ -17,7 +17,7 @@ from .generator_scopes import innermost
 _PRIMITIVES = ("random", "getrandbits")
 _NAMES = (*_PRIMITIVES, "seed", "getstate", "setstate")
 
-_module: Any = ByProperty(random)
+RANDOM: Any = ByProperty(random)
 
 
 def _redirected(name: str) -> Callable[..., Any]:
@@ -42,9 +42,9 @@ def _redirecting() -> Iterator[None]:
             change = partial(shared_changes.assignment, random._inst, name, _FUNCTIONS[name])
             stack.enter_context(shared_changes.holding((__name__, name), change))
         for name, function in _FUNCTIONS.items():
-            if getattr(before := getattr(_module, name), "__self__", None) is random._inst:
-                stack.callback(setattr, _module, name, before)
-                setattr(_module, name, function)
+            if getattr(before := getattr(RANDOM, name), "__self__", None) is random._inst:
+                stack.callback(setattr, RANDOM, name, before)
+                setattr(RANDOM, name, function)
         yield
 
 

@@ -5,26 +5,23 @@ threads the compile draws from a copy, so there is nothing of its own to undo, a
 does nothing.
 """
 
-import random
 from typing import Any
 
 from ..._rewrite.edits import wrap_body
 from ..._rewrite.target import Target
-from ..._state.namespaces import view_of
 from ..._streams.routing import others_exist
-
-_RANDOM = view_of(random)
+from .python_draws import RANDOM
 
 
 def _skip_next_rewind() -> None:
     def setstate(state: Any) -> None:
-        _RANDOM.setstate = stock
+        RANDOM.setstate = stock
 
     if others_exist():
-        stock, _RANDOM.setstate = _RANDOM.setstate, setstate
+        stock, RANDOM.setstate = RANDOM.setstate, setstate
 
 
 def apply(target: Target) -> None:
     edit = wrap_body("try:\n    BODY\nfinally:\n    _fxtl_skip_next_rewind()")
     target.edit("CatchErrorsWrapper.__call__", edit, skip_next_rewind=_skip_next_rewind)
-    target.declare("random.setstate", "is a dispatching function at the end of a compile")
+    target.declare("random.__class__", "has properties at the end of a compile")
