@@ -128,8 +128,13 @@ class _WatchedLock:
         self._lock.release()
 
 
+def _note_wait(self: Lock, count: Callable[[Lock], None] = Lock.note_wait) -> None:
+    count(self)
+    _tell_of_waiting()
+
+
 convert_frame.compile_lock = _WatchedLock(convert_frame.compile_lock)
-Lock.note_wait = lambda self: _tell_of_waiting()  # type: ignore[method-assign]
+Lock.note_wait = _note_wait  # type: ignore[method-assign]
 
 
 def start(work: Work, gate: Gate | None = None) -> Worker:

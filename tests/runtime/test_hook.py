@@ -5,7 +5,7 @@ import py_compile
 from pathlib import Path
 
 import pytest
-from helpers import FOR_LIBRARIES, PROBE, last_json, python
+from helpers import FOR_LIBRARIES, PROBE, TORCH, last_json, python
 
 from fxtl_autopatch._patches import PATCHES
 
@@ -128,12 +128,14 @@ def test_disabling_a_patch_takes_its_dependants_along():
     done = python(REPORT, FXTL_DISABLE=" FX_Patcher , nonsense", FXTL_STRICT="maybe")
     report = last_json(done)
     disabled = {name for name, state in report.items() if state == "disabled"}
-    assert disabled == {"fx_patcher", "fx_flag", "is_compiling", "nested_trace_note"}
+    assert disabled - {"is_compiling"} == {"fx_patcher", "fx_flag", "nested_trace_note"}
+    assert report["is_compiling"] == ("disabled" if TORCH < (2, 16) else "not_needed")
     assert (report["protected"], report["node_meta"]) == (False, "applied")
     assert f"no such patch: nonsense. The patches are: {', '.join(PATCHES)}." in done.stderr
     assert "FXTL_STRICT='maybe' is taken as off" in done.stderr
 
 
+@pytest.mark.once
 def test_engine_threads_would_lose_state_without_their_patch():
     code = """
         from fxtl_autopatch._races import tracing
@@ -152,6 +154,7 @@ def unfamiliar_torch(request, tmp_path):
     return served_from(TRACE, tmp_path / "frozen.pyc"), "its source file is missing"
 
 
+@pytest.mark.once
 def test_unfamiliar_torch_warns_once_and_stays_stock(unfamiliar_torch):
     setup, cause = unfamiliar_torch
     stock = f"""
@@ -172,6 +175,7 @@ assert not any("_fxtl" in name for name in module.Tracer.trace.__code__.co_names
     assert cause in warning
 
 
+@pytest.mark.once
 def test_unfamiliar_torch_stops_a_strict_job(unfamiliar_torch):
     setup, cause = unfamiliar_torch
     error = python(f"{setup}import torch", FXTL_STRICT=1, status=1).stderr.splitlines()[-1]
@@ -190,6 +194,7 @@ print(fxtl_autopatch.status()["fx_patcher"]["reason"])
     assert python(code).stdout.startswith("torch: it has no compiler.is_dynamo_compiling: expected")
 
 
+@pytest.mark.once
 def test_a_late_failure_takes_back_the_earlier_steps(tmp_path):
     setup = changed(tmp_path, "torch.export._trace", "_EXPORT_FLAGS", "_FLAGS")
     code = f"""{setup}
