@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._errors import NotNeeded
-from ..._rewrite.edits import prologue, within, wrap_body
+from ..._rewrite.edits import prologue, substitute, within, wrap_body
 from ..._rewrite.target import Target
 from ..._state.threads import has_company
 from ..._torch.callers import calling_module
@@ -27,6 +27,9 @@ else:
     with _fxtl_swapping(module, parameters_and_buffers):
         BODY
 """
+_MANAGER_ON_A_VIEW = (
+    "_ReparametrizeModule if torch.compiler.is_dynamo_compiling() else _fxtl_view(HERE)"
+)
 # In these, torch's own layers keep tensors that they derive from their parameters in each call.
 _DERIVED = ("_flat_weights", "_flat_weight_refs", "weight")
 # These record no operator of another thread's, so their stand-ins are of no use to a helper.
@@ -48,8 +51,21 @@ def _swapping(model: Any, tensors: Any) -> AbstractContextManager[None]:
     return own_view(distinct, attributes, for_helpers=not is_a_trace)
 
 
+def _on_a_view(manager: Any) -> Any:
+    @contextmanager
+    def swap(model: Any, tensors: Any, **options: Any) -> Iterator[None]:
+        with _swapping(model, tensors), manager(model, tensors, **options):
+            yield
+
+    return swap if has_company() else manager
+
+
 def swaps(target: Target) -> None:
-    target.edit("_reparametrize_module", wrap_body(_ON_A_VIEW), swapping=_swapping)
+    if target.has("_ReparametrizeModule"):  # torch 2.6 makes the swap in an object that it returns
+        edit = substitute("_ReparametrizeModule", by=_MANAGER_ON_A_VIEW)
+        target.edit("_reparametrize_module", edit, view=_on_a_view)
+    else:
+        target.edit("_reparametrize_module", wrap_body(_ON_A_VIEW), swapping=_swapping)
     target.declare("Module._parameters and _buffers", "are per-thread dicts during a swap")
     target.count(copies)
 
