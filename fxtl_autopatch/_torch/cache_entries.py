@@ -123,8 +123,11 @@ def _hidden_manager(passes: Callable[[Any], bool] | None) -> Any:
     guards: Any = sys.modules["torch._dynamo.guards"]
     manager = (getattr(guards, "GuardManagerWrapper", None) or guards.GuardManager)()
     manager._fxtl_one_shot = True
-    if passes is None and hasattr(guards, "DeletedGuardManagerWrapper"):
+    reason = "a one-shot entry from fxtl_autopatch"
+    if passes is not None:
+        add_guard(manager, passes, reason)
+    elif hasattr(guards, "DeletedGuardManagerWrapper"):
         manager.root = None  # as in an invalidated entry, which a look-up passes at no cost
     else:
-        add_guard(manager, passes or (lambda _: False), "a one-shot entry from fxtl_autopatch")
+        manager.root.add_equals_match_guard(0, [reason])  # which fails without running Python
     return manager

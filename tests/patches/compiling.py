@@ -22,6 +22,7 @@ from fxtl_autopatch._races.harness import (
     Counting,
     Enough,
     Gate,
+    Skip,
     Work,
     Worker,
     during,
@@ -178,6 +179,9 @@ def python_draws_during_a_compile_that_calls_random():
 
 @scenario("(alone)")
 def python_state_is_set_after_a_skipped_frame_beside_a_backend():
+    if torch.__version__ < "2.12":
+        raise Skip("this torch does not rewind Python's generator from C++")
+
     def offers_a_frame():
         return random.Random(0).triangular()  # which Dynamo turns down without taking its lock
 
