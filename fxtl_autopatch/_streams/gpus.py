@@ -8,14 +8,16 @@ GPU that never changes hands, so CUDA graphs and C++ extensions find the right n
 import _thread
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from .._state.jobs import MAIN, Job
+from . import gpu_tapes
+from .gpu_tapes import Action
 
-# Whether a job other than the main thread has seeded. Until then, stock's code runs.
+# Whether a worker has seeded, or a checkpoint has run beside threads. Till then stock's code runs.
 are_kept_apart = False
 
 
@@ -25,6 +27,7 @@ class GpuStreams:
         self.seed: int | None = None
         self._copies: dict[int, Any] = {}
         self._drawn_on: set[int] = set()
+        self.usage: defaultdict[int, gpu_tapes.Usage] = defaultdict(gpu_tapes.Usage)
 
     def reseed(self, seed: int) -> None:
         global _first_resident
@@ -32,11 +35,16 @@ class GpuStreams:
         if not torch.cuda.is_initialized():  # torch will apply the last seed to every GPU
             _first_resident = self
 
-    def use(self, index: int, action: Callable[[Any], Any], *, in_passing: bool = False) -> Any:
+    def use(self, index: int, action: Action, *, draws: bool, in_passing: bool = False) -> Any:
         """Call `action` with this job's generator for that GPU.
 
         Code that visits GPUs `in_passing`, as a seed does, takes none from a job that is using it.
         """
+        observed = partial(gpu_tapes.run, self.usage[index], index, action, draws=draws)
+        return self.hold(index, observed, in_passing=in_passing)
+
+    def hold(self, index: int, action: Action, *, in_passing: bool = False) -> Any:
+        """Like `use`, but unseen by checkpoints."""
         generator = torch.cuda.default_generators[index]
         with _locks[index]:
             other = _residents.get(index, _first_resident)

@@ -16,7 +16,7 @@ import torch
 from .._state.blocks import Block, Switch
 from .._state.jobs import MAIN, Handovers, Job
 from .._state.slots import RaceCount
-from .._state.threads import current_job, local, this_thread
+from .._state.threads import current_job, has_company, local, this_thread
 from . import gpus, kernels
 from .stream import DEFAULT, FIRST, Stream, same_state, state_of
 
@@ -75,6 +75,21 @@ def start_routing() -> None:
         kernels.register(use, use_gpu)
 
 
+def start_routing_gpus() -> None:
+    kernels.register_fused(use_gpu)
+    gpus.are_kept_apart = True
+
+
+def route_gpus_if_shared() -> bool:
+    """Whether another thread could draw on this one's GPU. If so, all draws there are now seen."""
+    if not has_company() or torch.cuda.is_current_stream_capturing():
+        return False
+    if not (gpus.are_kept_apart and kernels.registered):
+        start_routing()
+        start_routing_gpus()
+    return True
+
+
 def stream() -> Stream:
     return policy.drawing(current_job(), scopes.get()).stream  # type: ignore[no-any-return]
 
@@ -97,11 +112,11 @@ def use(action: Callable[[Any], Any], *, draws: bool = True) -> Any:
         return action(own.generator)
 
 
-def use_gpu(index: int, action: Callable[[Any], Any], *, in_passing: bool = False) -> Any:
+def use_gpu(index: int, action: Callable[[Any], Any]) -> Any:
     """Call `action` with this thread's generator for that GPU."""
     if not gpus.are_kept_apart:
         return action(torch.cuda.default_generators[index])
-    return stream().gpus.use(index, action, in_passing=in_passing)
+    return stream().gpus.use(index, action, draws=True)
 
 
 def read_state() -> Any:

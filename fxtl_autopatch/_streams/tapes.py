@@ -4,13 +4,16 @@ The forward draws as on stock. Wherever it finds that the stream has moved since
 it notes the state. The recompute, on a detour, jumps to that state at the same place.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+
+import torch
 
 from .._state.jobs import Job
 from .._state.threads import current_job
 from . import kernels, routing
+from .gpu_tapes import GpuTape
 from .stream import Stream, same_state, state_of
 
 # Whether a helper of the block's is drawing, the number of draws so far, and of reads since.
@@ -40,6 +43,17 @@ class Tape:
         self.states: dict[Place, Any] = {}
         # If draws began to be seen in mid-forward, the calls so far and the state at that point.
         self.start: tuple[int, Any] | None = None
+        self._gpus: GpuTape | None = None
+
+    def saving_devices(self, device_module: Any, save: Callable[[], Any]) -> Any:
+        """Call `save`, which reads the states that the recompute will rewind the devices to."""
+        if device_module is torch.cuda and routing.route_gpus_if_shared():
+            self._gpus = GpuTape()
+        with self._recording_gpus():
+            return save()
+
+    def _recording_gpus(self) -> AbstractContextManager[None]:
+        return self._gpus.recording() if self._gpus else nullcontext()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -47,8 +61,14 @@ class Tape:
         if routing.others_exist():
             routing.start_routing()
         outer = routing.scopes.get()
-        with routing.open_scope(outer._replace(observers=(*outer.observers, _Recorder(self)))):
+        inner = outer._replace(observers=(*outer.observers, _Recorder(self)))
+        with routing.open_scope(inner), self._recording_gpus():
             yield
+
+    def replaying_gpus(self, indices: list[int]) -> AbstractContextManager[None]:
+        if self._gpus is None or torch.cuda.is_current_stream_capturing():
+            return nullcontext()
+        return self._gpus.replaying(routing.stream().gpus, indices)
 
     def replay(self) -> None:
         """Call this on the recompute's detour. It lasts as long as that does."""

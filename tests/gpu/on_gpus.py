@@ -3,17 +3,36 @@
 import dataclasses
 import faulthandler
 import os
+import queue
 import sys
 import tempfile
 from functools import partial
 
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from fxtl_autopatch._races.collecting import at_each_collection
-from fxtl_autopatch._races.harness import Counting, Gate, Worker, crossed, during, expect, scenario
+from fxtl_autopatch._races.harness import (
+    TIMEOUT,
+    Counting,
+    Gate,
+    Worker,
+    _WatchedLock,
+    crossed,
+    during,
+    expect,
+    scenario,
+)
 from fxtl_autopatch._races.on_device import devices, place_in_stream
+from fxtl_autopatch._streams import gpus
+
+
+def unrelated_thread():
+    """Returns a function that has a thread, which works for nobody, call its argument."""
+    requests, answers = queue.Queue(), queue.Queue()
+    Worker(lambda: [answers.put(work()) for work in iter(requests.get, None)])
+    return lambda work: (requests.put(work), answers.get(timeout=TIMEOUT))[1]
 
 
 @dataclasses.dataclass
@@ -121,6 +140,88 @@ def seeded_trainers_share_one_gpu():
     alone = train(1, Gate()), train(2, Gate())
     beside = crossed(*(lambda gate, seed=seed: partial(train, seed, gate) for seed in (1, 2)))
     expect(beside == alone, "a trainer's seed was lost")
+
+
+@scenario("random_streams", "another dropout mask")
+def unseeded_threads_share_one_gpu():
+    """Another thread draws in the middle of each pass of a checkpoint that holds a second one."""
+    device, first, second = devices()[0], [], []
+
+    def draw():
+        for _ in range(len(drawn) + 1):
+            torch.nn.functional.dropout(torch.ones(8, device=device))
+        return place_in_stream(device)
+
+    def layer(places, x):
+        for _ in range(2):
+            drawn.append(stranger(draw))
+            x = torch.nn.functional.dropout(x).sin()
+            places.append(place_in_stream(device))
+        return x
+
+    def block(reentrant, x):
+        return checkpoint(partial(layer, second), layer(first, x), use_reentrant=reentrant).sin()
+
+    stranger, drawn = unrelated_thread(), []
+    for reentrant in (False, True):
+        x = torch.ones(8, device=device, requires_grad=True)
+        with set_checkpoint_early_stop(False):
+            checkpoint(partial(block, reentrant), x, use_reentrant=reentrant).sum().backward()
+        repeated = first == first[:2] * 2 and second == second[:2] * 3
+        expect(repeated, "backward used another dropout mask")
+        drawn += [*first[:2], *second[:2], draw()]
+        expect(len({*drawn}) == len(drawn), "numbers were drawn twice")
+        first.clear(), second.clear()
+
+
+@scenario("random_streams", "another dropout mask")
+def compiled_checkpoint_on_a_shared_gpu():
+    """Calls the operators with which a compiled graph saves a draw's state and repeats the draw."""
+    device, operators = devices()[0], torch._prims.rng_prims
+    x, generator = torch.ones(8, device=device), torch.cuda.default_generators[0]
+
+    def dropout(gate, x):
+        gate.stop()
+        torch.nn.functional.dropout(x)
+        return generator.get_offset()
+
+    def beside_a_draw(operator):
+        gate, draw = Gate(), partial(torch.nn.functional.dropout, x)
+        return during(gate, partial(operator, partial(dropout, gate)), draw, may_wait=True)[0]
+
+    gpus._locks[0] = _WatchedLock(gpus._locks[0])
+    state, forward = beside_a_draw(lambda op: operators.run_and_save_rng_state(op, x))
+    backward = beside_a_draw(lambda op: operators.run_with_rng_state(state, op, x))
+    own = generator.clone_state().set_state(state)
+    lent = beside_a_draw(lambda op: operators.graphsafe_run_with_rng_state(op, x, rng_state=own))
+    alone = operators.run_with_rng_state(state, partial(dropout, Gate()), x)
+    expect(forward == backward == lent == alone, "backward used another dropout mask")
+
+
+@scenario("random_streams")
+def checkpoint_that_seeds_beside_an_idle_thread():
+    """It also draws past every patch, as a C++ extension does."""
+    device, places = devices()[0], []
+
+    def block(x):
+        generator = torch.cuda.default_generators[0]
+        generator.set_offset(generator.get_offset() + 8)
+        x = torch.nn.functional.dropout(x)
+        places.append(place_in_stream(device))
+        torch.manual_seed(5)
+        x = torch.nn.functional.dropout(x)
+        places.append(place_in_stream(device))
+        return x.sin()
+
+    unrelated_thread()
+    for reentrant in (False, True):
+        torch.manual_seed(3)
+        x = torch.ones(8, device=device, requires_grad=True)
+        loss = checkpoint(block, x, use_reentrant=reentrant).sum()
+        torch.nn.functional.dropout(x)
+        loss.backward()
+        places.append(place_in_stream(device))
+    expect(places == [(3, 12), (5, 4), (3, 12), (5, 4), (5, 8)] * 2, f"it drew at {places}")
 
 
 @scenario("random_streams")

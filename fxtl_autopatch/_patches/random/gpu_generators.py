@@ -12,7 +12,7 @@ from ..._rewrite.target import Target
 from ..._state.jobs import MAIN
 from ..._state.slots import Slot
 from ..._state.threads import current_job
-from ..._streams import gpus, kernels, routing
+from ..._streams import gpus, routing
 from ..._torch.callers import calling_module
 
 # fork_rng and a compile save and restore GPUs that the thread may never draw on.
@@ -30,7 +30,7 @@ class _Generator:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *args: self._streams.use(
-            self._index, methodcaller(name, *args), in_passing=self._in_passing
+            self._index, methodcaller(name, *args), draws=False, in_passing=self._in_passing
         )
 
 
@@ -50,8 +50,7 @@ def _visiting_all(seed: int | None = None) -> Iterator[None]:
     seeds_the_job = seed is not None and _caller() == "torch.random"
     streams = gpus.of(job) if seeds_the_job else routing.policy.gpus_in_use(job)
     if seeds_the_job and job is not MAIN:
-        kernels.register_fused(routing.use_gpu)
-        gpus.are_kept_apart = True
+        routing.start_routing_gpus()
     if seed is not None:
         streams.reseed(seed)
     try:
