@@ -51,6 +51,10 @@ _AOT = "torch._functorch.aot_autograd"
 _FRONTEND = "torch._functorch._aot_autograd.frontend_utils"
 _MOD_TRACKER = "torch.distributed._tools.mod_tracker"
 _ONNX_SCRIPT = "torch.onnx._internal.torchscript_exporter.utils"
+_DRAFT = "torch.export._draft_export"
+_OFFLOAD = "torch._functorch._activation_offloading.offload_ops"
+_RING = "torch.distributed.tensor.experimental._context_parallel._attention"
+_OLD_RING = "torch.distributed.tensor.experimental._attention"
 
 # The modules that not every torch has: the first version with one, and the first without it again.
 LIFETIMES: dict[str, tuple[tuple[int, int] | None, tuple[int, int] | None]] = {
@@ -66,6 +70,10 @@ LIFETIMES: dict[str, tuple[tuple[int, int] | None, tuple[int, int] | None]] = {
     _ONNX_CORE: ((2, 6), None),
     _FRONTEND: ((2, 9), None),
     _MOD_TRACKER: ((2, 6), None),
+    _DRAFT: ((2, 6), None),
+    _OFFLOAD: ((2, 12), None),
+    _RING: ((2, 10), None),
+    _OLD_RING: ((2, 6), (2, 10)),
 }
 
 # The names are public: users write them in FXTL_DISABLE and read them from status().
@@ -238,6 +246,16 @@ PATCHES = {
         {"torch.distributed.distributed_c10d": "collectives"},
         needs=("autograd_threads",),
     ),
+    "context_parallel": Patch(
+        "switches.context_parallel",
+        "other threads' attention being spread over the ranks",
+        {_RING: "apply", _OLD_RING: "before_it_moved"},
+    ),
+    "offload_pool": Patch(
+        "autograd.offload_pool",
+        "offloaded activations being overwritten by another GPU",
+        {_OFFLOAD: "apply"},
+    ),
     "profiler_threads": Patch(
         "diagnostics.profiler_threads",
         "a second profiler killing the process (adds an error)",
@@ -310,6 +328,7 @@ PATCHES = {
             "torch._export.serde.serialize": "files",
             "torch._export.utils": "passes",
             _CONVERT: "capture",
+            _DRAFT: "drafts",
         },
     ),
     "export_cache_reset": Patch(

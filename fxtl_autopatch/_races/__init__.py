@@ -17,6 +17,7 @@ AREAS = (
     "export",
     "loading",
     "sharing",
+    "large_models",
     "libraries",
     "gpu_state",
 )

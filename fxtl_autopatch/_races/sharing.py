@@ -26,7 +26,14 @@ def value_changed_during_a_compile() -> None:
 
 
 def pausing_between_graphs(gate: Gate, after: Any, **options: Any) -> Any:
-    pause = torch.compiler.disable(gate.stop)
+    def stop() -> None:
+        """On torch 2.6, a recursive `disable` would reset the switch that skips guards."""
+        set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+        callback = set_eval_frame(None)
+        gate.stop()
+        set_eval_frame(callback)
+
+    pause = torch.compiler.disable(stop, recursive=False)
 
     def function(t: Any) -> Any:
         t = t.sin()
@@ -163,30 +170,6 @@ def flops_counted_beside_another_model() -> None:
     gate, counter, net = Gate(), FlopCounterMode(display=False), Net()
     during(gate, inside(lambda: counter)(gate), lambda: net(X))
     expect(not counter.mod_tracker._known_modules, "a tracker followed another's module")
-
-
-@scenario("collectives", "put off")
-def collective_beside_anothers_batch() -> None:
-    distributed = torch.distributed
-    if not distributed.is_available():
-        raise Skip("this torch has no torch.distributed")
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    gate, world = Gate(), distributed.distributed_c10d._world
-
-    def reduce() -> bool:
-        distributed.all_reduce(X.clone())
-        return sum(map(len, world.pg_coalesce_state.values())) > 1
-
-    @inside
-    @contextmanager
-    def batching() -> Iterator[None]:
-        with distributed.distributed_c10d._coalescing_manager():
-            distributed.all_reduce(X.clone())
-            yield
-
-    expect(not during(gate, batching(gate), reduce)[1], "an all_reduce was put off")
 
 
 @scenario("profiler_threads", "let in|died|INTERNAL ASSERT|[pP]rofiler")

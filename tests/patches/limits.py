@@ -27,6 +27,7 @@ from fxtl_autopatch._races.harness import (
     same,
     scenario,
 )
+from fxtl_autopatch._races.large_models import module
 from fxtl_autopatch._races.sharing import attend, default_dtype, only, pausing_between_graphs
 from fxtl_autopatch._races.work import X, inside, warm
 
@@ -235,3 +236,9 @@ def recompute_meets_a_newer_graph():
 @scenario(LIMIT, LOCKED)
 def direct_get_state_during_a_collection():
     draws_at_each_collection(torch.default_generator.get_state)
+
+
+@scenario("(limit)", "KeyError")
+def overlapping_loss_parallel_blocks() -> None:
+    block = need(module("torch.distributed.tensor.parallel"), "loss_parallel")
+    crossed(inside(block), inside(block))

@@ -18,7 +18,7 @@ from fxtl_autopatch._patches import PATCHES
 from fxtl_autopatch._races.harness import SCENARIOS
 
 FILES = "tracing compiling switches export autograd seeds streams loading gpu alone interruptions"
-FILES += " sharing dtypes libraries limits"
+FILES += " sharing dtypes rare libraries limits"
 EXTRA = [f"patches.{name}" for name in FILES.split()]
 for module in [*(f"{_races.__name__}.{area}" for area in _races.AREAS), *EXTRA]:
     importlib.import_module(module)

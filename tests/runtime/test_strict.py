@@ -38,6 +38,8 @@ STATE = {
     "mmap_options": "set_default_mmap_options",
     "module_trackers": "_fw_pre_hook",
     "collectives": "_pg_coalesce_state",
+    "context_parallel": "_sdpa_handler",
+    "offload_pool": "_pinned_pool",
     "profiler_threads": "prepare_trace",
     "export_attributes": "_detect_attribute_assignment",
     "backend_flags": "set_flags",

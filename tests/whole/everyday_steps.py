@@ -388,6 +388,30 @@ def profile(rng):
     return sorted({event.name for event in profiler.events()})
 
 
+def draft(rng):
+    return torch.export.draft_export(Net(), (data(rng),)).module()(data(rng))
+
+
+def pool_buffers(rng):
+    from torch._functorch._activation_offloading import offload_ops
+
+    with offload_ops.pinned_memory_pool(rng.random() < 0.5):
+        return offload_ops._pool_enabled, offload_ops._pinned_pool
+
+
+def parallel_context(rng):
+    from torch.distributed.tensor.experimental import context_parallel
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh, x = torch.distributed.device_mesh.init_device_mesh("cpu", (2,)), data(rng)[None]
+        with context_parallel(mesh, buffers=[torch.ones(1, 8)], buffer_seq_dims=[1]):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def with_mocks(rng):
     names = ["torch.set_default_dtype", "torch.compiler.is_compiling", "threading.Thread.start"]
     with mock.patch(rng.choice([*names, "torch.nn.Module.train"]), return_value=False):
@@ -457,6 +481,7 @@ STEPS = [
 ]
 STEPS += [swap_weights, forward_mode, mixed_precision, scope_a_dtype, choose_kernels, map_a_file]
 STEPS += [export_with_state, profile, with_mocks, interrupt, finalize, fork]
+STEPS += [draft, pool_buffers, parallel_context]
 BLOCKS = {
     "force_eager": lambda: torch.compiler.set_stance("force_eager"),
     "fail_on_recompile": lambda: torch.compiler.set_stance("fail_on_recompile"),

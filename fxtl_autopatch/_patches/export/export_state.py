@@ -13,12 +13,21 @@ import torch
 
 from ..._rewrite.edits import locked, prologue, substitute
 from ..._rewrite.target import Target
+from ..._state.locks import Lock
 from ..._state.slots import MutableSlot, Slot
 from ..._torch.compile_lock import DYNAMO
-from ..rows import per_thread
+from ..rows import in_turns, per_thread
 
 trace = per_thread({"_EXPORT_MODULE_HIERARCHY": (None, (2, 4)), "_EXPORT_FLAGS": (None, (2, 4))})
 passes = per_thread({"_DISABLE_ATEN_TO_ASSERTION_PASS": (False, (2, 8))})
+_DRAFTING = Lock()
+
+
+def drafts(target: Target) -> None:
+    """A draft's report is made from a log, which a second draft takes over and others write to."""
+    in_turns(_DRAFTING, "draft_export")(target)
+    own = prologue("if _fxtl_turns.is_held_elsewhere(): return")
+    target.edit("CaptureStructuredTrace.emit", own)
 
 
 def pre_dispatch(target: Target) -> None:
