@@ -9,9 +9,12 @@ import tempfile
 from functools import partial
 
 import torch
+from gpus import launches
+from torch._inductor import async_compile, compile_fx
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from fxtl_autopatch._patches.compiling import parallel_compiles
 from fxtl_autopatch._races.collecting import at_each_collection
 from fxtl_autopatch._races.harness import (
     TIMEOUT,
@@ -230,6 +233,38 @@ def lone_thread_seeds_every_gpu():
     Worker(lambda: torch.manual_seed(7)).result()
     seeds = {generator.initial_seed() for generator in torch.cuda.default_generators}
     expect(seeds == {7}, "a GPU was left out")
+
+
+@scenario("parallel_compiles")
+def triton_kernels_are_built_while_the_next_thread_traces():
+    empty = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=empty.name, TRITON_CACHE_DIR=empty.name)
+    torch._inductor.config.compile_threads = 2
+    async_compile.AsyncCompile.use_process_pool()
+    async_compile.AsyncCompile.process_pool().submit(int).result(TIMEOUT)
+    counters, gate = torch._dynamo.utils.counters, Gate()
+
+    def first(x):
+        return x.sin().sum()
+
+    def step(function, device):
+        launches(device.index)  # the stub lists them from here on
+        torch.compile(function)(torch.ones(64, device=device, requires_grad=True)).backward()
+        return {name for name in launches(device.index) if "triton" in name}
+
+    def lower(*args, stock=compile_fx.fx_codegen_and_compile, **kwargs):
+        gate.stop()
+        return stock(*args, **kwargs)
+
+    compile_fx.fx_codegen_and_compile = lower
+    one, other = devices(2)
+    steps = partial(step, first, one), partial(step, lambda x: x.cos().mean(), other)
+    together = during(gate, *steps, may_wait=True)
+    if os.environ.get("FXTL_DISABLE") != "1":
+        expect(parallel_compiles._put_off.races_prevented, "no build was put off")
+    torch.compiler.reset()
+    expect(together == tuple(run() for run in steps), f"other kernels are cached than {together}")
+    expect(counters["inductor"]["fxgraph_cache_hit"] == 4, "the cache lacks a graph")
 
 
 @scenario("generator_lock", "the process died" if sys.version_info < (3, 12) else "")

@@ -25,8 +25,10 @@ def on_gpus():
 
 @pytest.mark.parametrize("name", FURTHER)
 def test_race(on_gpus, name):
+    path = os.pathsep.join(map(str, (HERE, HERE.parent)))
+
     def race(disable):
-        variables = environment(PYTHONPATH=HERE, FXTL_DISABLE=disable, **on_gpus)
+        variables = environment(PYTHONPATH=path, FXTL_DISABLE=disable, **on_gpus)
         return _races.run_on_device(name, "cuda", "+on_gpus", environment=variables)
 
     patched = race("")
