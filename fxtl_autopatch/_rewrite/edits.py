@@ -159,7 +159,7 @@ def wrap_body(template: str, *, of: str = "", returning: str = "") -> Edit:
             node.body[start:] = fill(template, node.body[start], "BODY", node.body[start:])
         return len(found)
 
-    return Edit(f"def {of}(", apply, f"{template}\n{returning}")
+    return Edit(f"def {of}(", apply, f"{template}\n{returning}", reaches_closures=bool(of))
 
 
 def within(manager: str, *, of: str = "") -> Edit:

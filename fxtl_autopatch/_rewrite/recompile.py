@@ -27,6 +27,7 @@ class Edit(NamedTuple):
     expected: str  # the code that it looks for
     apply: Callable[[Definition, Source], int]  # changes a definition, and counts the changes
     template: str = ""  # the code that it puts in
+    reaches_closures: bool = True  # false if it is about the outer function's body as a whole
 
 
 # Several patches may edit one function, and each can be taken back on its own.

@@ -169,7 +169,9 @@ class Target:
             for f in (self.source.functions if inner else ())
             if (f.__code__.co_name, f.__code__.co_firstlineno) in inner and f not in roots
         ]
-        made = [edit for f in roots + closures for edit in self._edit_one(f, list(edits))]
+        made = [edit for f in roots for edit in self._edit_one(f, list(edits))]
+        inner_edits = [edit for edit in edits if edit.reaches_closures]
+        made += [edit for f in closures for edit in self._edit_one(f, inner_edits)]
         for edit in edits:
             if edit not in made:
                 code = original_code(roots[0])

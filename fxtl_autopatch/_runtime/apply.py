@@ -287,6 +287,7 @@ def _without(module: str, error: Exception) -> None:
             _not_needed[name][module] = f"{module} {why}"
         elif missing and ((first and version < first) or (gone and version >= gone)):
             _not_needed[name][module] = f"this torch has no {module}"
+            settings.debug(f"{name}: not needed in {module}: this torch has no such module")
         else:
             _fail(name, f"{module} cannot be imported: {error}")
 

@@ -115,6 +115,8 @@ def test_install_after_torch_is_in_use():
 import torch
 compiled = torch.compile(lambda t: t + 1, backend="aot_eager")
 compiled(torch.ones(2))
+kept = []  # a closure of Tracer.trace, which an edit of that function's whole body must spare
+torch.fx.symbolic_trace(lambda t: kept.append(torch.nn.Module.__call__) or t)
 fxtl_autopatch.install()
 fxtl_autopatch.assert_active()
 assert compiled(torch.ones(3)).sum() == 6
