@@ -58,10 +58,11 @@ class _Claim:
 
     def hand_back(self) -> None:
         """Write again if another thread came or went while this one wrote."""
+        if not self.outside or self.outside[0] is None:  # None: this build lacks the switch
+            return
         written = self
-        while self.outside and (wanted := self._wanted()) is not written:
-            if (written := wanted) is not None:  # the value of a switch that this build lacks
-                getattr(torch._C, self.key[0])(*self.key[1:], wanted)
+        while (wanted := self._wanted()) is not written:
+            getattr(torch._C, self.key[0])(*self.key[1:], written := wanted)
 
 
 class Choice:

@@ -116,6 +116,7 @@ def run_program(number, setting):
         pool.submit(int).result(TIMEOUT)
     said, log = [], []
     warnings.simplefilter("always")
+    warnings.simplefilter("ignore", ResourceWarning)  # these come whenever garbage is collected
     warnings.showwarning = lambda message, kind, file, *_: said.append(
         [kind.__name__, plain(str(message)[:80]), Path(file).name]
     )

@@ -49,7 +49,7 @@ def counting(name):
 
 
 def listing(graph, inputs):
-    graphs.append([str(node.target) for node in graph.graph.nodes])
+    graphs.append([str(node.target).partition(" at 0x")[0] for node in graph.graph.nodes])
     return make_boxed_func(graph.forward)
 
 
