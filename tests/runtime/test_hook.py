@@ -131,7 +131,9 @@ def test_disabling_a_patch_takes_its_dependants_along():
     report = last_json(done)
     disabled = {name for name, state in report.items() if state == "disabled"}
     assert disabled - {"is_compiling"} == {"fx_patcher", "fx_flag", "nested_trace_note"}
-    assert report["is_compiling"] == ("disabled" if TORCH < (2, 16) else "not_needed")
+    # It needs fx_flag only until 2.14, and is not needed itself from 2.16.
+    without = "disabled" if TORCH < (2, 14) else "applied" if TORCH < (2, 16) else "not_needed"
+    assert report["is_compiling"] == without
     assert (report["protected"], report["node_meta"]) == (False, "applied")
     assert f"no such patch: nonsense. The patches are: {', '.join(PATCHES)}." in done.stderr
     assert "FXTL_STRICT='maybe' is taken as off" in done.stderr
