@@ -72,6 +72,8 @@ def attention_beside_context_parallelism() -> None:
 def offloading_in_two_threads() -> None:
     pool, gate = module("torch._functorch._activation_offloading.offload_ops"), Gate()
 
+    need(pool, "pinned_memory_pool")
+
     def offload(gate: Gate) -> Any:
         with pool.pinned_memory_pool():
             pool._pool_free(buffer := pool._maybe_pool_alloc(4, torch.float32))

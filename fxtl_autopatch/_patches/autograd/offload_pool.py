@@ -10,6 +10,7 @@ from ..switches.user_blocks import isolate_with_generator
 
 
 def apply(target: Target) -> None:
+    target.only_with("pinned_memory_pool", since=(2, 13))
     kinds = {"_pinned_pool": dict, "_pool_managed_ptrs": set}
     target.isolate({name: MutableSlot(kind, lambda same: same) for name, kind in kinds.items()})
     isolate_with_generator(target, ["_pool_enabled"], "pinned_memory_pool")
