@@ -71,16 +71,21 @@ class Choice:
     def __init__(self, *, by_user: bool = False) -> None:
         self.by_user, self.thread, self.outer = by_user, get_ident(), _innermost.get()
         self.claims: dict[Key, _Claim] = {}
-        self.is_entering, self.is_leaving, self.has_overlapped = True, False, False
+        self.is_entering, self.is_leaving = True, False
+        self.found_open: list[Choice] = []  # other threads' blocks, when this one began
+        self.was_disturbed = False  # whether another thread has set a switch since
         self._block: Block | None = None
+
+    @property
+    def has_overlapped(self) -> bool:
+        return self.was_disturbed or bool(self.found_open)
 
     def begin(self) -> None:
         if self.by_user:
             helpers.follow_helpers(helpers.FOR_GOOD)
         self._block = _innermost.open(by_user=self.by_user, value=self)
         _open.append(self)
-        if any(other.claims and other.thread != self.thread for other in _open[:]):
-            self.has_overlapped = True
+        self.found_open = [o for o in _open[:] if o.claims and o.thread != self.thread]
 
     @contextmanager
     def body(self) -> Iterator[None]:
@@ -102,6 +107,7 @@ class Choice:
         if self in _open:
             overlaps.races_prevented += self.has_overlapped and bool(self.claims)
             _open.remove(self)
+        self.found_open = []  # or each block would keep the one before it alive
         if self._block is not None:
             self._block.close()
 
@@ -169,7 +175,7 @@ def noted_write(name: str, *args: Any, **options: Any) -> Callable[[], Any]:
         return lambda: None  # what torch saved may have been another thread's choice
     for other in _open[:]:
         if other.thread != thread:
-            other.has_overlapped = True
+            other.was_disturbed = True
     if own and own.is_entering:
         own.claim(key, value)
     elif own and own.is_leaving:
@@ -224,7 +230,7 @@ def own_kernels() -> Iterator[None]:
     values = {key: _own_value(key) for key in keys}
     with choosing() as choice:
         for key, value in values.items():
-            choice.has_overlapped = True
+            choice.was_disturbed = True
             _set(*key, value)
         with choice.body():
             yield
@@ -235,5 +241,9 @@ def any_block_is_open() -> bool:
 
 
 def others_have_chosen() -> bool:
-    """Whether another thread has had a block open since this one's innermost block began."""
-    return any(choice.has_overlapped for choice in list(_own_choices())[:1])
+    """Whether another thread has had a block open since this one's innermost block began.
+
+    A block of the thread that this one works for does not count, while it stays open.
+    """
+    own = list(_own_choices())
+    return bool(own) and (own[0].was_disturbed or not {*own[0].found_open} <= {*own})

@@ -480,3 +480,16 @@ def generator_state_saved_in_compiled_code():
                 [str(w.message) for w in warned],
             ]
     return seen
+
+
+@scenario("(alone)")
+def helper_compiles_code_that_sets_the_precision_inside_a_block():
+    def function(t):
+        torch.set_float32_matmul_precision("high")
+        return t + 1
+
+    def in_a_block():
+        with torch.backends.mkldnn.flags(enabled=False):
+            return Worker(lambda: torch.compile(function, backend="eager")(X)).result()
+
+    return Worker(in_a_block).result().tolist(), torch.get_float32_matmul_precision()
