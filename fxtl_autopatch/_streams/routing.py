@@ -76,17 +76,17 @@ def start_routing() -> None:
 
 
 def start_routing_gpus() -> None:
-    kernels.register_fused(use_gpu)
-    gpus.are_kept_apart = True
+    if not gpus.are_kept_apart:
+        kernels.register_fused(use_gpu)
+        gpus.are_kept_apart = True
 
 
 def route_gpus_if_shared() -> bool:
     """Whether another thread could draw on this one's GPU. If so, all draws there are now seen."""
     if not has_company() or torch.cuda.is_current_stream_capturing():
         return False
-    if not (gpus.are_kept_apart and kernels.registered):
-        start_routing()
-        start_routing_gpus()
+    start_routing()
+    start_routing_gpus()
     return True
 
 

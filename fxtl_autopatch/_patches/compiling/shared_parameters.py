@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._errors import NotNeeded
-from ..._rewrite.edits import prologue, substitute, surround, within, wrap_body
+from ..._rewrite.edits import prologue, require, substitute, within, wrap_body
 from ..._rewrite.target import Target
 from ..._state.threads import has_company
 from ..._torch.callers import calling_module
@@ -65,8 +65,7 @@ def swaps(target: Target) -> None:
         edit = substitute("_ReparametrizeModule", by=_MANAGER_ON_A_VIEW)
         target.edit("_reparametrize_module", edit, view=_on_a_view)
     else:
-        is_a_generator = surround("yield", by="BODY")
-        edits = is_a_generator, wrap_body(_ON_A_VIEW)
+        edits = require("yield"), wrap_body(_ON_A_VIEW)
         target.edit("_reparametrize_module", *edits, swapping=_swapping)
     target.declare("Module._parameters and _buffers", "are per-thread dicts during a swap")
     target.count(copies)
