@@ -39,7 +39,7 @@ def call(*command: object) -> None:
 
 
 def uv(*arguments: object) -> None:
-    call(_tools() / "uv", "--quiet", "--native-tls", *arguments)
+    call(_tools() / "uv", "--quiet", "--system-certs", *arguments)
 
 
 def _tools() -> Path:

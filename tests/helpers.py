@@ -53,7 +53,7 @@ def cli(*arguments, interpreter=sys.executable, **options):
 
 
 def uv(*arguments, **options):
-    return run(sys.executable, "-m", "uv", *arguments, UV_NATIVE_TLS=1, **options)
+    return run(sys.executable, "-m", "uv", *arguments, UV_SYSTEM_CERTS=1, **options)
 
 
 def last_json(done):
