@@ -34,7 +34,7 @@ def _measure(folder: Path, packages: str) -> list[int]:
     venv.create(folder, symlinks=True)
     python = str(folder / "bin" / "python")
     if packages:
-        install = [sys.executable, "-m", "uv", "--quiet", "--native-tls", "pip", "install"]
+        install = [sys.executable, "-m", "uv", "--quiet", "--system-certs", "pip", "install"]
         options = ["--python", python, "--no-deps", "--compile-bytecode"]
         names = [packages] if Path(packages).exists() else packages.split()
         subprocess.run([*install, *options, *names], check=True)

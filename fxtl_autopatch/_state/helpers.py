@@ -234,17 +234,6 @@ def _ready(stock: Method) -> Method:
     return ready
 
 
-def _report(stock: Method) -> Method:
-    """anyio calls this in the event loop after each task, even one from before the wrappers."""
-
-    def report(worker: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
-        if (job := jobs.of_thread.get(worker)) and job.boss is None:
-            _waited_for(job)
-        return stock(worker, *args, **kwargs)
-
-    return report
-
-
 class Wrappers:
     """Wrappers on methods that are named as "module:Class.method". No module is imported."""
 
@@ -308,7 +297,6 @@ WAITS = Wrappers(
         "concurrent.futures._base:Future.set_exception": _finish_unseen,
         "multiprocessing.pool:ApplyResult.ready": _ready,
         "multiprocessing.pool:IMapIterator.__next__": _take,
-        "anyio._backends._asyncio:WorkerThread._report_result": _report,
     }
 )
 
