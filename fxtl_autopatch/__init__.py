@@ -28,6 +28,8 @@ __all__ = [
 _YES = ("1", "true", "yes", "on")
 _PADDING = " \t\r\n'\""
 _WATCHED = ("torch", "transformers.", "diffusers.", "accelerate.", "peft.", "triton.")
+# These matter only in a process that has torch.
+_THREAD_POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio.to_thread")
 _INSTRUMENTING = ("typeguard", "jaxtyping", "_pytest")
 _pth_ran = False
 
@@ -39,7 +41,7 @@ class _Finder:
     def find_spec(
         name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        is_watched = name.startswith(_WATCHED)
+        is_watched = name.startswith(_WATCHED) or (name in _THREAD_POOLS and "torch" in sys.modules)
         # An import from elsewhere matters only if a finder ahead of us may be hiding torch.
         if sys.meta_path[0] is not _Finder and (is_watched or "torch" in sys.modules):
             _step_ahead()

@@ -68,7 +68,6 @@ LIFETIMES: dict[str, tuple[tuple[int, int] | None, tuple[int, int] | None]] = {
     _ONNX_FLAGS: ((2, 8), None),
     _ONNX_SCRIPT: ((2, 9), None),
     _ONNX_CORE: ((2, 6), None),
-    _FRONTEND: ((2, 9), None),
     _MOD_TRACKER: ((2, 6), None),
     _DRAFT: ((2, 6), None),
     _OFFLOAD: ((2, 12), None),
@@ -78,6 +77,18 @@ LIFETIMES: dict[str, tuple[tuple[int, int] | None, tuple[int, int] | None]] = {
 
 # The names are public: users write them in FXTL_DISABLE and read them from status().
 PATCHES = {
+    "thread_tracking": Patch(
+        "support.thread_tracking",
+        "a helper losing the state of the thread that it works for",
+        {
+            "concurrent.futures.thread": "executors",
+            "multiprocessing.pool": "pools",
+            "anyio.to_thread": "anyio",
+            "torch": "modules",
+            _EVAL_FRAME: "compiled_calls",
+        },
+        needs=(),
+    ),
     "autograd_threads": Patch(
         "autograd.autograd_threads",
         "a GPU backward losing sight of its caller's state",
@@ -143,6 +154,7 @@ PATCHES = {
         {
             _CONVERT: "frames",
             "torch.random": "seeds",
+            "torch.cuda.random": "gpus",
             _UTILS: "backends",
             _AOT: "aot_autograd",
             _INDUCTOR: "warm_ups",
@@ -160,6 +172,7 @@ PATCHES = {
         {
             "torch.random": "seeds",
             "torch.cuda.random": "gpus",
+            "torch.cuda.graphs": "graphs",
             "torch.utils.checkpoint": "checkpoints",
             "torch._prims.rng_prims": "compiled_checkpoints",
         },
@@ -191,7 +204,9 @@ PATCHES = {
         "a shared model holding another thread's stand-ins",
         {
             "torch.nn.utils.stateless": "swaps",
-            _BUILDER: "tracing",
+            "torch": "assignments",
+            _CONVERT: "frames",
+            _EVAL_FRAME: "compiled_calls",
             "torch.onnx.utils": "onnx_mode",
             _ONNX_SCRIPT: "onnx_mode",
         },
@@ -352,12 +367,10 @@ PATCHES = {
         "export.export_attributes",
         "export undoing another thread's changes to the model",
         {
-            _AOT: "restoring_before_it_moved",
-            _FRONTEND: "restoring",
             "torch._functorch._aot_autograd.utils": "buffers",
-            "torch.export._trace": "turns",
+            "torch.export._trace": "exports",
         },
-        needs=(),
+        needs=("shared_parameters",),
     ),
     "export_decompositions": Patch(
         "export.export_decompositions",

@@ -9,7 +9,7 @@ from .._rewrite.target import Target, Version
 from .._state.blocks import TemporarySwitch, leaving
 from .._state.locks import Lock
 from .._state.slots import MutableSlot, Slot
-from .switches.user_blocks import declare_wrappers, enter, isolate_with_generator
+from .switches.user_blocks import enter, isolate_with_generator
 
 Step = Callable[[Target], None]
 
@@ -55,7 +55,6 @@ def block_of_class(name: str, manager: str, since: Version) -> tuple[Step, Step]
         target.provide(enter=enter, leaving=leaving, **{manager: switch})
         target.edit(f"{manager}.__enter__", within(f"_fxtl_enter(self, _fxtl_{manager})"))
         target.edit(f"{manager}.__exit__", within("_fxtl_leaving(self)"))
-        declare_wrappers(target)
 
     return isolate, make_blocks
 

@@ -3,19 +3,23 @@
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import checkpoint
 
 from . import work
 from .harness import (
     FOREIGN_TRACER,
     NESTED,
+    TIMEOUT,
     Counting,
     Gate,
     Work,
+    Worker,
     crossed,
     during,
     expect,
@@ -166,6 +170,20 @@ def engine_thread_sees_its_callers_state() -> None:
     seen.clear()  # the engine starts another thread if the last is not yet back in its pool
     descend(64)
     expect(not any(seen.values()), "the engine's thread kept an earlier caller's state")
+
+
+@scenario("thread_tracking")
+def task_sees_its_submitters_block() -> None:
+    def look() -> object:
+        return checkpoint._enable_checkpoint_early_stop
+
+    def submit() -> object:
+        with checkpoint.set_checkpoint_early_stop(False):
+            return pool.submit(look).result(TIMEOUT)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result(TIMEOUT)
+        expect(Worker(submit).result() is False, "a task lost its submitter's block")
 
 
 @scenario("nested_trace_note", "does not explain")

@@ -10,6 +10,8 @@ from types import FunctionType
 from typing import Any
 
 from .._errors import NotNeeded, Unfamiliar
+from .._state.helpers import Listener, listeners
+from .._state.shared_changes import assignment
 from .._state.slots import MutableSlot, Slot
 from .functions import all_functions, nested_code, reachable_functions
 from .module_globals import add_property, to_properties
@@ -17,6 +19,21 @@ from .recompile import Edit, edit_in_place, original_code, take_back
 from .source import Source, last_line
 
 Version = tuple[int, int]
+
+
+_listening: list[Listener] = []  # once for each patch that has asked, since two may share one
+
+
+def _start_listening(listener: Listener) -> None:
+    _listening.append(listener)
+    if listener not in listeners:
+        listeners.append(listener)
+
+
+def _stop_listening(listener: Listener) -> None:
+    _listening.remove(listener)
+    if listener not in _listening and listener in listeners:
+        listeners.remove(listener)
 
 
 class Target:
@@ -110,6 +127,10 @@ class Target:
         make()
         self._undo.append(undo)
 
+    def listen(self, listener: Listener) -> None:
+        """Have this listener told of what threads do."""
+        self.change(partial(_start_listening, listener), partial(_stop_listening, listener))
+
     def declare(self, full_name: str, when: str) -> None:
         """Tell the auditor of an attribute that the patch replaces only at certain times."""
         self.attributes.append((full_name, when))
@@ -192,6 +213,14 @@ class Target:
         old = vars(owner).get(name, old)  # a classmethod, say, and not the method that it binds
         self.change(lambda: setattr(owner, name, wrap(old)), lambda: setattr(owner, name, old))
         self.declare(f"{self.module.__name__}.{path}", "is replaced")
+
+    def wrap_method(self, path: str, wrap: Callable[[Any], Any]) -> None:
+        """Put `wrap(the method)` on a class, which may have inherited the method. Another library's
+        wrapper may be there already, and one that is put on top of ours outlasts an undo."""
+        parent, _, name = path.rpartition(".")
+        if hasattr(type(stock := self.get(path)), "__get__"):  # or else it is a mock
+            self.change(*assignment(self.get(parent), name, wrap(stock)))
+            self.declare(f"{self.module.__name__}.{path}", "has a call-through wrapper")
 
     def add(self, path: str, value: object, what: str) -> None:
         """Give a class an attribute that it does not define itself."""

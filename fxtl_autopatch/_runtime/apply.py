@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from .. import _THREAD_POOLS
 from .._errors import NotNeeded, PatchError, Unfamiliar, warn
 from .._patches import LIFETIMES, PATCHES, TARGETS
 from .._rewrite.source import Source, defining_module
@@ -235,6 +236,8 @@ def catch_up() -> None:
         module = defining_module(name)
         # A lazily loaded module has a class of its own, and would be loaded by a mere look.
         if module is None or _seen.get(name) is module or type(module).__name__ == "_LazyModule":
+            continue
+        if name in _THREAD_POOLS and not _is_real(sys.modules.get("torch")):
             continue
         if not getattr(getattr(module, "__spec__", None), "_initializing", False):
             patch(module, late=True)

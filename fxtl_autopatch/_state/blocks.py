@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import helpers
 from .jobs import MAIN
 from .slots import Slot
 from .threads import JOB, local
@@ -35,15 +34,14 @@ class Block:
         others = [b for b in values.get(self.switch, ()) if b.is_open and b is not self]
         values[self.switch] = (*others, self)
 
-    def hand_to_helpers(self) -> None:
-        self.for_helpers = True
-        helpers.follow_helpers(self)
+    def begin(self) -> "Block":
+        self.resume()
+        self.switch.holders.add(self)
+        return self
 
     def close(self) -> None:
         self.is_open = False
         _of_main_thread.pop(self, None)
-        if self.for_helpers:
-            helpers.stop_following(self)
         self.switch.holders.discard(self)
         values = local.values
         if not any(block.is_open for block in values.get(self.switch, ())):
@@ -78,7 +76,7 @@ class Switch(Slot):
             return own
         job = local.values[JOB]
         blocks = job.blocks.get(self, ())
-        if _of_main_thread and (job.thread is None or job.is_on_a_pool()):
+        if _of_main_thread and (job.thread is None or job.is_task):
             blocks = (*list(_of_main_thread), *blocks)
         for block in reversed(blocks):
             if block.is_open and block.switch is self:
@@ -96,27 +94,25 @@ class Switch(Slot):
         self.shared = value
 
     def open(self, *, by_user: bool = False, value: Any = _NOTHING) -> Block:
-        block = Block(self, self.get() if value is _NOTHING else value)
-        block.resume()
-        self.holders.add(block)
+        block = Block(self, self.get() if value is _NOTHING else value).begin()
         if by_user:
-            block.hand_to_helpers()
+            block.for_helpers = True
             if local.values[JOB] is MAIN:
                 _of_main_thread[block] = None
         return block
 
 
-def _add_blocks_for_helper(found: dict[object, tuple[Any, ...]]) -> None:
+def blocks_for_helper() -> dict[object, tuple[Any, ...]]:
+    """The open blocks that a helper of this thread is to see, by switch and outermost first."""
     values = local.values
+    found: dict[object, tuple[Any, ...]] = {}
     own = [blocks for key, blocks in list(values.items()) if isinstance(key, Switch)]
     for blocks in (list(_of_main_thread), *values[JOB].blocks.values(), *own):
         for block in blocks:
             if block.is_open and block.for_helpers:
                 outer = [other for other in found.get(block.switch, ()) if other is not block]
                 found[block.switch] = (*outer, block)
-
-
-helpers.block_sources.append(_add_blocks_for_helper)
+    return found
 
 
 class TemporarySwitch(Switch):

@@ -1,8 +1,11 @@
-"""Who works for whom.
+"""Records who works for whom, so that a helper can see the state of the thread that it helps.
 
-A job is a thread, or one task of a pool. It works for the job that started or submitted it, which
-is its boss, and sees the boss's blocks, options and random stream unless it has its own. The main
-thread is the last boss of every job. helpers.py makes the links.
+Once state is kept for each thread, a program that hands part of its work to another thread would
+lose its settings and its seed there. So every thread, and every task of a pool, is a Job with a
+parent: the job that started or submitted it. The main thread is the last parent of all jobs.
+
+A Job is the one way in which a helper inherits. It holds the `with` blocks that were open when it
+was handed over, and it looks up anything else in its parents. `helpers.py` makes the links.
 """
 
 import threading
@@ -10,82 +13,75 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-_POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio.")
-
-
-def started_by(thread: threading.Thread | None) -> str:
-    """The module that defines the thread's target, or else the thread's class."""
-    return str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", ""))
-
 
 class Handovers:
-    count = 0  # how many threads and tasks have been seen to start; it serves as a clock
+    """Counts the threads and tasks that have been handed over, which puts events in order."""
+
+    count = 0
 
 
 class Job:
-    """It refers to its thread weakly, because a subclass of Thread often owns a model."""
+    """A thread, or one task of a pool."""
 
     is_task = False
-    returned = False  # whether it is a task that is over
-    stream: Any = None  # its own random stream, if it has one
-    gpus: Any = None  # the GPUs' side of its streams, once it has seeded
-    dtype: Any = None  # a default dtype that it has set, and could not make the process's
-    taken = 0  # its number, once someone has gone on with its stream
-    leaves: Any = None  # the stream that whoever takes this task's result goes on with
+    is_over = False  # for a task; whether a thread is over is asked of the thread
+    uses_torch = False
+    waits_for: object = None  # the Thread that it is joining, or the number of the task it awaits
+    was_awaited = False  # whether some job has joined it, or taken its result
+    # Handovers.count at its latest random draw or seed. A helper starts with its parent's.
+    drew_at = -1
+    observers: tuple[Any, ...] = ()  # those that follow its random draws; see `_streams/`
 
     def __init__(
-        self, thread: threading.Thread | None, boss: "Job | None" = None, number: int = 0
+        self, thread: threading.Thread | None, parent: "Job | None" = None, number: int = 0
     ) -> None:
+        # Weakly, because a subclass of Thread often owns a model.
         self._thread = None if thread is None else weakref.ref(thread)
-        self.boss = boss
+        self.parent = parent
         self.number = number  # Handovers.count when it was handed over, or 0 if nobody saw that
-        self.settled = number  # it continues no random stream of a job with this number or a lower
         self.blocks: dict[object, tuple[Any, ...]] = {}  # by switch, those that it was started in
-        self.options: dict[int, Any] = {}  # what its thread has assigned, by id(config entry)
+        self.own: dict[object, Any] = {}  # what it has set for good, which its helpers see too
 
     @property
     def thread(self) -> threading.Thread | None:
         return None if self._thread is None else self._thread()
 
     def has_ended(self) -> bool:
-        if self.returned or self._thread is None or self is MAIN:
-            return self.returned
+        if self.is_over or self._thread is None or self is MAIN:
+            return self.is_over
         thread = self._thread()
         return thread is None or (thread.ident is not None and not thread.is_alive())
 
-    def is_on_a_pool(self, pools: tuple[str, ...] = _POOLS) -> bool:
-        return started_by(self.thread).startswith(pools)
-
     def line(self) -> Iterator["Job"]:
-        """This job, its boss, and so on up to the main thread."""
+        """This job, its parent, and so on up to the main thread."""
         job: Job | None = self
         while job is not None and job is not MAIN:
             yield job
-            job = job.boss
+            job = job.parent
         yield MAIN
 
     def shorten_line(self) -> None:
-        """Merge bosses that have ended, so that a chain of Timers does not grow for ever."""
+        """Merge parents that have ended, or a Timer that starts the next Timer would make the line
+        grow for ever. Other threads may be walking the line, so those parents are left as they
+        are, and a new job that says the same takes their place."""
         for job in self.line():
-            while job.boss and job.has_ended() and job.boss.has_ended():
-                job.absorb(job.boss)
-                job.boss = job.boss.boss
-
-    def absorb(self, boss: "Job") -> None:
-        self.options = boss.options | self.options
-        if self.stream is None and boss.stream is not None:
-            self.stream, self.number = boss.stream, boss.number
+            while (parent := job.parent) and (older := parent.parent) and parent.has_ended():
+                if not older.has_ended():
+                    break
+                merged = Job(None, older.parent, parent.number)
+                merged.is_over, merged.own = True, older.own | parent.own
+                job.parent = merged
 
     def become_main(self) -> None:
         """In a forked child, the thread that forked is the main one, and keeps what it saw."""
-        for boss in self.line():
-            self.absorb(boss)
-        MAIN._thread, MAIN.blocks = self._thread, self.blocks
-        MAIN.options, MAIN.stream = self.options, self.stream
+        for job in reversed(list(self.line())):
+            MAIN.own |= job.own
+        MAIN._thread, MAIN.blocks, MAIN.observers = self._thread, self.blocks, self.observers
 
 
 MAIN = Job(threading.main_thread())
-# Each thread's current job, from its start or its first use of the package.
+# Each thread's current job. A pool's worker keeps its last task until the next one begins, so the
+# task's done-callbacks work for that task.
 of_thread: "weakref.WeakKeyDictionary[threading.Thread, Job]" = weakref.WeakKeyDictionary()
 
 

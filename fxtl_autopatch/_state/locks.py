@@ -50,8 +50,7 @@ class Lock(RaceCount):
         try:
             level.is_held = True
             with self._level.open(value=_Level()) as block:
-                if self._admits_helpers:
-                    block.hand_to_helpers()
+                block.for_helpers = self._admits_helpers
                 yield
         finally:
             level.is_held = False

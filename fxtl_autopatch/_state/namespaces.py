@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._torch.callers import called_by_user
 from . import shared_changes
 from .blocks import Switch
+from .callers import called_by_user
 
 # The id of each dispatcher, and what tells the function that it stands for in this thread.
 _dispatchers: dict[int, Callable[[], Any]] = {}
@@ -74,8 +74,7 @@ class _View:
             block = slot.open()
             block.ends_at = block.shared
             shared_changes.hold(key, block, functools.partial(self._prepare, name))
-            if called_by_user():
-                block.hand_to_helpers()
+            block.for_helpers = called_by_user()
         elif value is None or value is block.ends_at:
             block.close()
             shared_changes.release(key, block)

@@ -36,10 +36,6 @@ def hold(key: Hashable, holder: object, prepare: Callable[[], Change]) -> None:
                 raise
 
 
-def is_held_by(key: Hashable, holder: object) -> bool:
-    return (held := _held.get(key)) is not None and holder in held[0]
-
-
 def release(key: Hashable, holder: object) -> None:
     with lock:
         if key in _held:
@@ -94,16 +90,15 @@ def shared_context(
 
 
 def _release_vanished_threads() -> None:
-    try:
-        for key, (holders, _) in reversed(list(_held.items())):
-            for holder, thread in list(holders.items()):
-                if thread != get_ident() and type(holder) is not str:  # a name holds for good
-                    release(key, holder)
-    finally:
-        lock.release()
+    """The parent takes no lock for a fork. Other libraries hold theirs across one, in an order that
+    nobody controls."""
+    global lock
+    lock = threading.RLock()
+    for key, (holders, _) in reversed(list(_held.items())):
+        for holder, thread in list(holders.items()):
+            if thread != get_ident():
+                release(key, holder)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=_release_vanished_threads
-    )
+    os.register_at_fork(after_in_child=_release_vanished_threads)

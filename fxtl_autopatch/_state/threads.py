@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .jobs import MAIN, Job, job_of, started_by
+from .jobs import MAIN, Job, job_of
 
 Values = dict[object, Any]
 
@@ -34,16 +34,11 @@ def this_thread() -> threading.Thread | None:
     return None if isinstance(thread, threading._DummyThread) else thread
 
 
-# Threads that these modules start draw progress bars or move bytes, and never compute.
-_NEVER_COMPUTE = ("tqdm.", "rich.", "multiprocessing.queues", "torch.utils.data.")
-
-
-def has_company() -> bool:
-    """Whether a second thread could be using torch. Bold patches sleep while this is false."""
-    if not (others := _thread._count()):
-        return this_thread() is None
-    running = list(threading._active.values())  # type: ignore[attr-defined]
-    return others > sum(started_by(thread).startswith(_NEVER_COMPUTE) for thread in running)
+def known_threads() -> list[threading.Thread]:
+    """Those that `threading` has started. Its enumerate() takes a lock, which a finalizer or a fork
+    handler must not want."""
+    threads = threading._active.copy().values()  # type: ignore[attr-defined]
+    return [thread for thread in threads if not isinstance(thread, threading._DummyThread)]
 
 
 class _FirstUse:

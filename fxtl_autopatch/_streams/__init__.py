@@ -1,1 +1,10 @@
-"""Keeps the random numbers of threads apart. The patches in `_patches/random` switch it on."""
+"""Keeps the random numbers of threads apart, by the four rules in docs/random-numbers.md.
+
+A stream is one sequence of random numbers on one device. (It has nothing to do with CUDA's.)
+
+- `devices.py` has the streams, and puts one at a time into each of torch's generators.
+- `lookup.py` says which stream a thread draws from.
+- `access.py` is where every draw, read and seed arrives, and `kernels.py` sends the draws there.
+- `marks.py` and `tapes.py` let a thread repeat its own draws: after a restore, and in a recompute.
+- `turns.py` hands a stream on between threads that take turns.
+"""

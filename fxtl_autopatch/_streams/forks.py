@@ -1,62 +1,46 @@
-"""Keeps a forked child from inheriting a generator that another thread had locked.
+"""Keeps a forked child from inheriting a lock of another thread's draw or seed.
 
-A DataLoader's worker seeds itself at once, and would wait for ever.
+A DataLoader's worker seeds itself at once, and would wait for ever. `devices.py` holds the CPU's
+lock across a fork. That keeps draws out only once they are routed, so a fork turns routing on.
 """
 
+import functools
 import os
 import sys
 
-from .._state.threads import current_job, local
-from . import routing
-from .stream import DEFAULT
+import torch
 
-_HELD = "streams held for a fork"  # a key in the forking thread's values
+from .._state.locks import free_in_child
+from . import access
+from .devices import CPU, ON_CPU, Stream
+from .lookup import find, holder
+
 # torch.manual_seed takes a lock in each of these, while it queues the seed for the device.
 _DEVICES = ("torch.cuda", "torch.xpu", "torch.mtia")
 
 
-_is_on = False
-
-
-def turn_on() -> None:
-    global _is_on
-    _is_on = True
-
-
-def turn_off() -> None:
-    global _is_on
-    _is_on = False
-
-
 def _before() -> None:
-    """Wait for the draws under way from the streams that the child can use, and hold off others."""
-    if not (_is_on and routing.others_exist()):
-        return
-    routing.start_routing()
-    held = local.values[_HELD] = []
-    for stream in (routing.policy.drawing(current_job(), routing.Scope()).stream, routing.stream()):
-        stream.lock.acquire()
-        held.append(stream)
-    stream.wait_to_move_in()
-    DEFAULT.clone_state()  # this waits for a draw that began before the kernels were there
-
-
-def _release() -> None:
-    for stream in local.values.pop(_HELD, ()):
-        stream.lock.release()
+    if not access.is_routing and access.routes_reads():
+        ON_CPU.real.clone_state()  # this waits for a draw that began before the kernels were there
 
 
 def _in_child() -> None:
-    if not (held := local.values.get(_HELD)):
+    if not access.is_routing:
         return
-    for stream in held:
-        stream.may_reside = True
-    current_job().stream = held[0]
-    _release()
+    stream = find(holder(), CPU)
+    with_copy = stream.generator is not None
+    if stream.lock.acquire(blocking=False):
+        stream.lock.release()
+    elif free_in_child(stream.lock) and with_copy:  # a helper was in mid-draw, so its state is lost
+        holder().own[CPU] = stream = Stream(CPU, torch.Generator.seed)
+    stream.stays_out = False
+    ON_CPU.hold(stream)
     for module in map(sys.modules.get, _DEVICES):
         if hasattr(lock := getattr(module, "_initialization_lock", None), "_at_fork_reinit"):
             lock._at_fork_reinit()  # type: ignore[union-attr]
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_release, after_in_child=_in_child)
+@functools.cache
+def register() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before, after_in_child=_in_child)

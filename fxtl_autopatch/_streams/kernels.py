@@ -1,4 +1,4 @@
-"""Puts a kernel in front of each operator that takes a generator. Every CPU draw ends in one.
+"""Puts a kernel in front of each operator that draws, so that every draw reaches `access.draw`.
 
 The kernels are registered when there is first something to keep apart, and never removed. Adding
 one where the dispatcher used to fall through is safe while other threads dispatch. Removing one is
@@ -12,15 +12,11 @@ from typing import Any
 import torch
 
 from .._state import shared_changes
-from .._state.slots import Slot
-from .stream import DEFAULT
+from .access import draw
+from .devices import CPU, ON_CPU, device
 
 _C = torch._C
 _key_of = getattr(_C.DispatchKeySet, "raw_repr", repr)  # a DispatchKeySet has no hash
-
-# Runs a draw, which is given as a function of the generator to draw from.
-Router = Callable[[Callable[[Any], Any]], Any]
-GpuRouter = Callable[[int, Callable[[Any], Any]], Any]
 
 # Attention and dropout draw on a GPU without taking a generator.
 _FUSED = (
@@ -30,81 +26,67 @@ _FUSED = (
     *(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
 )
 
-registered = False
-_fused_registered = False
-before_gpu_draw = Slot(None)  # a function of the GPU's index, for a thread that wants to know
-_routes: dict[object, tuple[Any, Any]] = {}
+_libraries: list[Any] = []
+# For a set of dispatch keys: those that are still to come, and the kind of device they lead to.
+_routes: dict[object, tuple[Any, str]] = {}
 
 
-def _kernel(operator: Any, route: Router | None, route_gpu: GpuRouter) -> Callable[..., Any]:
-    position = [*(a.name for a in operator._schema.arguments), "generator"].index("generator")
-    redispatch, cpu, cuda = (
-        operator._handle.redispatch_boxed,
-        _C.DispatchKey.CPU,
-        _C.DispatchKey.CUDA,
-    )
+def _route(keys: Any) -> tuple[Any, str]:
+    remaining = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    return _routes.setdefault(_key_of(keys), (remaining, remaining.highestPriorityTypeId().name))
 
-    def draw(keys: Any, *args: Any, **kwargs: Any) -> Any:
+
+def _kernel(operator: Any) -> Callable[..., Any]:
+    names = [argument.name for argument in operator._schema.arguments]
+    position, rate = ([*names, name].index(name) for name in ("generator", "dropout_p"))
+    takes_generator, redispatch = "generator" in names, operator._handle.redispatch_boxed
+    default, no_torch_function = ON_CPU.real._cdata, _C.DisableTorchFunction
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         remaining, backend = _routes.get(_key_of(keys)) or _route(keys)
-        # Where the generator is positional it comes last, and is left out if it is None.
+        # An argument that has its default value is left out, if it is the last or a keyword.
         given = args[position] if len(args) > position else kwargs.get("generator")
 
-        def draw_from(generator: Any) -> Any:
-            kwargs["generator"] = None if generator is DEFAULT else generator
-            return redispatch(remaining, *args[:position], **kwargs)
+        def run(generator: Any) -> Any:
+            if generator is None:
+                return redispatch(remaining, *args, **kwargs)
+            return redispatch(remaining, *args[:position], **kwargs | {"generator": generator})
 
-        with _C.DisableTorchFunction():  # that has had its turn
-            if route and backend == cpu and (given is None or given._cdata == DEFAULT._cdata):
-                return route(draw_from)
-            if backend == cuda and given is None:
+        with no_torch_function():  # that has had its turn
+            if backend == "CPU" and takes_generator and (given is None or given._cdata == default):
+                return draw(ON_CPU, CPU, run, operator, args)
+            if backend == "CUDA" and (rate == len(names) or any(args[rate : rate + 1])):
                 tensors = (v for v in (*args, *kwargs.values()) if getattr(v, "is_cuda", False))
-                index = next(tensors).device.index
-                if tell := before_gpu_draw.get():
-                    tell(index)
-                return route_gpu(index, lambda _: redispatch(remaining, *args, **kwargs))
+                place = device(index := next(tensors).device.index)
+                is_default = given is None or given._cdata == place.real._cdata
+                if is_default and not torch.cuda.is_current_stream_capturing():
+                    return draw(place, index, run, operator, args)
             return redispatch(remaining, *args, **kwargs)
 
-    return draw
-
-
-def _route(keys: Any) -> tuple[Any, Any]:
-    """The dispatch keys that are still to come, and the backend that they lead to."""
-    remaining = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-    return _routes.setdefault(_key_of(keys), (remaining, remaining.highestPriorityTypeId()))
+    return kernel
 
 
 def _drawing_operators() -> list[Any]:
-    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-    found = []
-    for name in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
-        base, _, overload = name.partition(".")
-        if not base.startswith("aten::") or has_kernel(name, "BackendSelect"):
+    has_kernel, found = _C._dispatch_has_kernel_for_dispatch_key, []
+    backends = ["CPU", "CUDA"] if _C._has_cuda else ["CPU"]
+    for name in {
+        n for key in backends for n in _C._dispatch_get_registrations_for_dispatch_key(key)
+    }:
+        base, _, overload = name.removeprefix("aten::").partition(".")
+        if not name.startswith("aten::") or has_kernel(name, "BackendSelect"):
             continue
-        if any(a.name == "generator" for a in _C._get_schema(base, overload).arguments):
-            found.append(getattr(getattr(torch.ops.aten, base[6:]), overload or "default"))
+        is_fused = _C._has_cuda and base in _FUSED and not overload
+        arguments = _C._get_schema(f"aten::{base}", overload).arguments
+        if is_fused or any(argument.name == "generator" for argument in arguments):
+            found.append(getattr(getattr(torch.ops.aten, base), overload or "default"))
     return found
 
 
-def _put_in_front(operators: list[Any], route: Router | None, route_gpu: GpuRouter) -> None:
-    library = _C._dispatch_library("IMPL", "aten", "")
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # so that it outlives Python's exit
-    for operator in operators:
-        name, kernel = operator.name().removeprefix("aten::"), _kernel(operator, route, route_gpu)
-        library.impl(name, _C.DispatchKey.BackendSelect, kernel, True)
-
-
-def register(route: Router, route_gpu: GpuRouter) -> None:
-    global registered
+def register() -> None:
     with shared_changes.lock:
-        if not registered:
-            _put_in_front(_drawing_operators(), route, route_gpu)
-            registered = True
-
-
-def register_fused(route_gpu: GpuRouter) -> None:
-    global _fused_registered
-    with shared_changes.lock:
-        if not _fused_registered:
-            names = [name for name in _FUSED if hasattr(torch.ops.aten, name)]
-            _put_in_front([getattr(torch.ops.aten, n).default for n in names], None, route_gpu)
-            _fused_registered = True
+        if not _libraries:
+            _libraries.append(library := _C._dispatch_library("IMPL", "aten", ""))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # so that it outlives Python
+            for operator in _drawing_operators():
+                name = operator.name().removeprefix("aten::")
+                library.impl(name, _C.DispatchKey.BackendSelect, _kernel(operator), True)

@@ -1,119 +1,138 @@
 """Lets a checkpoint's recompute draw what its forward drew, although others drew in between.
 
 The forward draws as on stock. Wherever it finds that the stream has moved since its own last draw,
-it notes the state. The recompute, on a detour, jumps to that state at the same place.
+it notes the state on a tape. The recompute draws from a stream of its own, and jumps to that state
+at the same place. If the forward met no other thread, the recompute never jumps.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from .._state.jobs import Job
 from .._state.threads import current_job
-from . import kernels, routing
-from .gpu_tapes import GpuTape
-from .stream import Stream, same_state, state_of
+from .devices import Key, Stream, numbers
+from .marks import Mark, Observer
 
-# Whether a helper of the block's is drawing, the number of draws so far, and of reads since.
-Place = tuple[bool, int, int]
+# A device, and whether it is a helper of the block's that draws there. A helper may work in only
+# one of the two passes, so it is counted apart from the block's own thread.
+Side = tuple[Key, bool]
+Place = tuple[Side, int, int]  # with the number of draws so far, and of reads since the last
+
+_NEVER = object()  # no state is equal to this
 
 
-class _Counter:
-    """Tells the places apart. A helper may work in only one of the two passes, so it is counted
-    apart from the block's own thread. So are reads, which depend on whether grad mode is on."""
+def storage_of(state: Any) -> Any:
+    """None for anything but a generator's state. No mode sees the look at it."""
+    with torch._C.DisableTorchFunction():
+        is_a_state = type(state) is torch.Tensor and state.dtype is torch.uint8 and state.is_cpu
+        return state.untyped_storage() if is_a_state and torch._C._has_storage(state) else None
+
+
+def _contents(generator: Any) -> object:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return generator.clone_state().get_state().tolist()
+
+
+class _Pass(Observer):
+    """Tells the places in one run of the block apart."""
 
     def __init__(self) -> None:
-        self.job = current_job()
-        self._counts = {False: (0, 0), True: (0, 0)}
-        self.calls = 0  # reads and writes of the state, which are seen even where draws are not
+        self.job: Job | None = current_job()
+        self._counts: dict[Side, tuple[int, int]] = {}
 
-    def next_place(self, job: Job, *, draws: bool) -> Place:
-        by_helper = job is not self.job
-        drawn, reads = self._counts[by_helper]
-        self._counts[by_helper] = (drawn + 1, 0) if draws else (drawn, reads + 1)
-        return by_helper, drawn, 0 if draws else reads + 1
+    def side(self, stream: Stream) -> Side:
+        return stream.key, current_job() is not self.job
+
+    def visit(self, stream: Stream, generator: Any, *, draws: bool) -> None:
+        raise NotImplementedError
+
+    def next_place(self, stream: Stream, *, draws: bool) -> Place:
+        """Reads do not shift the places of draws, for they depend on whether grad mode is on."""
+        drawn, reads = self._counts.get(side := self.side(stream), (0, 0))
+        self._counts[side] = (drawn + 1, 0) if draws else (drawn, reads + 1)
+        return side, drawn, 0 if draws else reads + 1
+
+    def before_draw(self, stream: Stream, generator: Any, kind: object) -> None:
+        self.visit(stream, generator, draws=True)
+
+    def before_read(self, stream: Stream, generator: Any) -> None:
+        self.visit(stream, generator, draws=False)
 
 
-class Tape:
-    """What one forward has noted."""
+class Tape(_Pass):
+    """Follows a forward, from the marks of the states that it saved. With no marks, no draw was
+    being seen when it began, which changes if it starts a thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, marks: list[Mark]) -> None:
+        super().__init__()
         self.states: dict[Place, Any] = {}
-        # If draws began to be seen in mid-forward, the calls so far and the state at that point.
-        self.start: tuple[int, Any] | None = None
-        self._gpus: GpuTape | None = None
+        self.met_others = False
+        # If draws began to be seen in mid-forward: for each device, the state at the first of them.
+        self.starts: dict[Key, object] | None = None if marks else {}
+        self._left = {(m.stream.key, False): (m.stream, m.moves) for m in marks}
+        self._has_written: set[Side] = set()
 
-    def saving_devices(self, device_module: Any, save: Callable[[], Any]) -> Any:
-        """Call `save`, which reads the states that the recompute will rewind the devices to."""
-        if device_module is torch.cuda and routing.route_gpus_if_shared():
-            self._gpus = GpuTape()
-        with self._recording_gpus():
-            return save()
-
-    def _recording_gpus(self) -> AbstractContextManager[None]:
-        return self._gpus.recording() if self._gpus else nullcontext()
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        routing.policy.watch()
-        if routing.others_exist():
-            routing.start_routing()
-        outer = routing.scopes.get()
-        inner = outer._replace(observers=(*outer.observers, _Recorder(self)))
-        with routing.open_scope(inner), self._recording_gpus():
-            yield
-
-    def replaying_gpus(self, indices: list[int]) -> AbstractContextManager[None]:
-        if self._gpus is None or torch.cuda.is_current_stream_capturing():
-            return nullcontext()
-        return self._gpus.replaying(routing.stream().gpus, indices)
-
-    def replay(self) -> None:
-        """Call this on the recompute's detour. It lasts as long as that does."""
-        if self.states and routing.own_detour():
-            routing.scopes.set(routing.scopes.get()._replace(observers=(_Player(self),)))
-
-
-class _Recorder(_Counter):
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self.tape, self.counting = tape, kernels.registered
-        self._left: dict[bool, tuple[Stream, int]] = {}  # where each of the two last left a stream
-
-    def before(self, job: Job, stream: Stream, *, draws: bool) -> None:
-        if not self.counting:
-            if not kernels.registered:
-                self.calls += 1
+    def visit(self, stream: Stream, generator: Any, *, draws: bool) -> None:
+        if self.starts is not None and stream.key not in self.starts:
+            if not draws:
                 return
-            self.counting, self.tape.start = True, (self.calls, state_of(stream.generator))
-        place = self.next_place(job, draws=draws)
-        if self._left.get(place[0]) != (stream, stream.draws):
-            self.tape.states[place] = state_of(stream.generator)
+            self.starts[stream.key] = _contents(generator)
+        place = self.next_place(stream, draws=draws)
+        has_moved = self._left.get(side := place[0]) != (stream, stream.moves)
+        self.met_others |= has_moved and (side[1] or side in self._left)
+        # A restore may have come out otherwise than it will in the recompute.
+        if has_moved or side in self._has_written:
+            self.states[place] = generator.clone_state()
         if draws:
-            self._left[place[0]] = stream, stream.draws + 1
+            self._has_written.discard(side)
+            self._left[side] = stream, stream.moves + 1
 
-    def after_write(self, job: Job, stream: Stream) -> None:
-        self.calls += 1
-        self._left[job is not self.job] = stream, stream.draws
+    def after_write(self, stream: Stream, *, rewound: bool = False, met: bool = False) -> None:
+        self.note_write([stream.key])
+        self.met_others |= met
+        self._has_written.add(side := self.side(stream))
+        self._left[side] = stream, stream.moves
+
+    def keep_with(self, *states: object) -> None:
+        for state in states:
+            if (storage := storage_of(state)) is not None:
+                by_saved_state[storage] = self
+
+    def note_write(self, keys: Iterable[Key]) -> None:
+        """Once a state has been set, the same one may come twice, and so cannot tell where counting
+        began. The recompute then makes no jump on that device, as on stock."""
+        if self.starts is not None:
+            self.starts = dict.fromkeys(keys, _NEVER) | self.starts
+
+    def end(self) -> None:
+        self.is_open, self.job, self._left = False, None, {}
+        if not self.met_others:
+            self.states.clear()
 
 
-class _Player(_Counter):
+class Player(_Pass):
+    """Follows a recompute."""
+
     def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self.states, self.start = tape.states, tape.start
+        self.tape, self._number, self._started = tape, next(numbers), set[Key]()
 
-    def before(self, job: Job, stream: Stream, *, draws: bool) -> None:
-        if self.start is not None:
-            calls, state = self.start
-            if self.calls < calls or not same_state(state, state_of(stream.generator)):
-                self.calls += not draws
+    def visit(self, stream: Stream, generator: Any, *, draws: bool) -> None:
+        # An older stream is shared, on a device whose state the checkpoint has not saved.
+        if not self.tape.met_others or stream.number < self._number:
+            return
+        if self.tape.starts is not None and stream.key not in self._started:
+            if not draws or _contents(generator) != self.tape.starts.get(stream.key):
                 return
-            self.start = None
-        if (state := self.states.get(self.next_place(job, draws=draws))) is not None:
-            stream.generator.set_state(state)
-            stream.draws += 1  # so that a checkpoint within this one notes the jump
+            self._started.add(stream.key)
+        if (state := self.tape.states.get(self.next_place(stream, draws=draws))) is not None:
+            generator.set_state(state.get_state())
+            stream.moves += 1  # so that a checkpoint within this one notes the jump
 
-    def after_write(self, job: Job, stream: Stream) -> None:
-        self.calls += 1
+
+# By the storage of each state that a forward has saved. That finds the tape wherever torch keeps
+# the state, and lets it go with the state.
+by_saved_state: "weakref.WeakKeyDictionary[Any, Tape]" = weakref.WeakKeyDictionary()

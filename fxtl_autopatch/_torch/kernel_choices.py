@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from .._state import helpers
 from .._state.blocks import Block, Switch
 from .._state.slots import RaceCount
 from .._state.threads import get_ident
@@ -81,8 +80,6 @@ class Choice:
         return self.was_disturbed or bool(self.found_open)
 
     def begin(self) -> None:
-        if self.by_user:
-            helpers.follow_helpers(helpers.FOR_GOOD)
         self._block = _innermost.open(by_user=self.by_user, value=self)
         _open.append(self)
         self.found_open = [o for o in _open[:] if o.claims and o.thread != self.thread]

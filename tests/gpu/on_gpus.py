@@ -21,14 +21,12 @@ from fxtl_autopatch._races.harness import (
     Counting,
     Gate,
     Worker,
-    _WatchedLock,
     crossed,
     during,
     expect,
     scenario,
 )
 from fxtl_autopatch._races.on_device import devices, place_in_stream
-from fxtl_autopatch._streams import gpus
 
 
 def unrelated_thread():
@@ -190,9 +188,8 @@ def compiled_checkpoint_on_a_shared_gpu():
 
     def beside_a_draw(operator):
         gate, draw = Gate(), partial(torch.nn.functional.dropout, x)
-        return during(gate, partial(operator, partial(dropout, gate)), draw, may_wait=True)[0]
+        return during(gate, partial(operator, partial(dropout, gate)), draw)[0]
 
-    gpus._locks[0] = _WatchedLock(gpus._locks[0])
     state, forward = beside_a_draw(lambda op: operators.run_and_save_rng_state(op, x))
     backward = beside_a_draw(lambda op: operators.run_with_rng_state(state, op, x))
     own = generator.clone_state().set_state(state)

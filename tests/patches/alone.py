@@ -349,7 +349,7 @@ def warnings_keep_their_places():
 def python_itself_while_others_trace():
     def parts():
         functions = importlib._bootstrap._get_module_lock, random.setstate
-        functions += threading.Thread.start, threading.Thread.run
+        functions += (threading.Thread.run,)
         keys = {type(key) for module in (builtins, math) for key in vars(module)}
         return [function.__code__.co_filename for function in functions], keys
 

@@ -42,16 +42,20 @@ def worker_follows_the_main_threads_steps():
 
 
 @scenario("cuda_graphs", "another device's stream")
-def each_device_captures_on_its_own_stream():
+def each_thread_captures_on_the_device_of_its_first_capture():
     device = mock.Mock(return_value=0)
 
     def stream(index=None):
         return mock.Mock(device_index=device() if index is None else index)
 
+    def capture(*indices):
+        return [
+            torch.cuda.graph(None).capture_stream.device_index for device.return_value in indices
+        ]
+
     with mock.patch.multiple(torch.cuda, Stream=stream, stream=mock.Mock(), current_device=device):
-        for device.return_value in (0, 1, 0):
-            used = torch.cuda.graph(None).capture_stream.device_index
-            expect(used == device(), "a capture used another device's stream")
+        used = capture(0, 1), Worker(lambda: capture(1, 0)).result()
+    expect(used == ([0, 0], [1, 1]), "a capture used another device's stream")
 
 
 @scenario("cuda_graphs", "two captures")

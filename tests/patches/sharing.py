@@ -114,13 +114,6 @@ def weights_loaded_during_an_export():
     expect(same(model.layer.weight.data, new["layer.weight"]), "the update was lost")
 
 
-@scenario("(alone)")
-def export_beside_a_thread_wraps_nothing_of_pythons():
-    model, gate = Layers(), Gate()
-    exporting = at_own_gate(lambda: torch.export.export(model, (X,), strict=False))
-    return during(gate, exporting(gate), lambda: threading.Thread.start.__code__.co_filename)[1]
-
-
 @scenario("shared_parameters", "eval mode")
 def training_during_a_script_export():
     library("onnx")

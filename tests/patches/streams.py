@@ -26,7 +26,6 @@ from fxtl_autopatch._races.harness import (
     start,
 )
 from fxtl_autopatch._races.work import X
-from fxtl_autopatch._streams import routing
 
 MASK = "another dropout mask"
 plain = partial(checkpointing.checkpoint, use_reentrant=False)
@@ -104,9 +103,7 @@ def compiled_forward_saves_the_state_that_it_draws_from():
 
     operators, x, gate = torch._prims.rng_prims, torch.ones(4), Gate()
     forward = start(partial(operators.run_and_save_rng_state, pausing, x), gate)
-    if routing.stream().lock.acquire(blocking=False):  # or else a draw would wait for the forward
-        draw()
-        routing.stream().lock.release()
+    draw()
     gate.opened.set()
     state, drawn = forward.result()
     repeated = operators.run_with_rng_state(state, torch.rand_like, x)

@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -230,10 +229,6 @@ def assignments_are_live():
         in_pool(temporarily)  # torch's restore must not pin what it found
         config.cache_size_limit = value
         expect(in_pool() == value, f"a running pool's limit is {in_pool()}, not {value}")
-    expect(
-        "fxtl_autopatch" not in threading.Thread.start.__code__.co_filename,
-        "Thread.start is wrapped",
-    )
 
 
 @scenario("config_inheritance", "not handed on")

@@ -36,8 +36,9 @@ GIVE_WAY = {
     "functional_call_hands_its_layer_to_a_server": "shared_parameters",
 }
 NEED_THE_NEWEST = ["sentence_transformers_loaded_side_by_side"]
-# These two patches mend faults that the others would bring in.
+# These patches mend faults that the others would bring in.
 MEND_OUR_OWN = {
+    "thread_tracking": "lost its submitter's block",
     "autograd_threads": "lost its caller's state",
     "traced_imports": "(?i)import.result|IMPORT_NAME",
 }

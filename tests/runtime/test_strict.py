@@ -41,7 +41,7 @@ STATE = {
     "context_parallel": "_sdpa_handler",
     "offload_pool": "_pinned_pool",
     "profiler_threads": "prepare_trace",
-    "export_attributes": "_detect_attribute_assignment",
+    "export_attributes": "_map_assigned_buffer_to_proxy",
     "backend_flags": "set_flags",
     "own_kernels": "aot_module_simplified",
     "jit_script": "create_script_module",
@@ -80,7 +80,7 @@ STATE = {
     "current_gpu": "call_user_compiler",
     "late_compiles": "ThreadPoolExecutor",
 }
-NO_NAME_OF_TORCHS = {"first_imports", "thread_seeds", "race_warnings"}
+NO_NAME_OF_TORCHS = {"thread_tracking", "first_imports", "thread_seeds", "race_warnings"}
 assert STATE.keys() == PATCHES.keys() - NO_NAME_OF_TORCHS - FOR_LIBRARIES
 
 # Tries each step on an outline of the changed source, as strict mode does. The outlines come from

@@ -76,7 +76,6 @@ class Runner:
         elif way == "map":
             box += self.pool(ThreadPool, 2, depth).map_async(lambda _: work(), [0]).get(TIMEOUT)
         elif way == "imap":
-            torch.set_rng_state(torch.get_rng_state())  # see docs/limits.md, on the first seed
             box += self.pool(ThreadPool, 2, depth).imap(lambda _: work(), [0])
         elif way == "to_thread":
             asyncio.run(asyncio.to_thread(lambda: box.append(work())))

@@ -11,8 +11,8 @@ from typing import Any
 
 from ..._rewrite.edits import require, surround
 from ..._rewrite.target import Target
+from ..._state.company import others_may_compute
 from ..._state.shared_changes import shared_context
-from ..._state.threads import has_company
 
 _ON_THE_SHARED_LEVEL = """
 if torch.compiler.is_dynamo_compiling():
@@ -36,7 +36,7 @@ def _level() -> Iterator[None]:
 
 
 def _shared_level() -> AbstractContextManager[None]:
-    return shared_context(__name__, _level) if has_company() else nullcontext()
+    return shared_context(__name__, _level) if others_may_compute() else nullcontext()
 
 
 def apply(target: Target) -> None:

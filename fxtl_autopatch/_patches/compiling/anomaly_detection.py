@@ -13,11 +13,11 @@ import torch
 from ..._rewrite.edits import substitute, surround
 from ..._rewrite.target import Target
 from ..._state import shared_changes
-from ..._state.threads import has_company
+from ..._state.company import others_may_compute
 
 
 def _catch_warnings() -> AbstractContextManager[object]:
-    return nullcontext() if has_company() else warnings.catch_warnings()
+    return nullcontext() if others_may_compute() else warnings.catch_warnings()
 
 
 def _detect_anomaly(**options: Any) -> AbstractContextManager[object]:

@@ -12,8 +12,10 @@ import torch
 
 from ..._rewrite.edits import prologue, require, surround, within
 from ..._rewrite.target import Target
+from ..._state.company import note_use
 from ..._state.slots import RaceCount
-from ..._state.threads import current, get_ident
+from ..._state.threads import get_ident
+from ..._torch import module_dicts
 from ..._torch.cache_entries import (
     Compile,
     compiles,
@@ -45,7 +47,7 @@ class CacheMiss:
     def __init__(self, callback: Any, frame: Any, frame_state: Any) -> None:
         self.callback, self.frame, self.frame_state = callback, frame, frame_state
         self.found, self.beside_others = None, False
-        current()  # an autograd thread takes on its caller's state here, before guards are tried
+        note_use()  # an autograd thread also takes on its caller's state here, before any guard
 
     def __enter__(self) -> "CacheMiss":
         in_callback[self] = get_ident(), self.frame.f_code
@@ -55,6 +57,8 @@ class CacheMiss:
         del in_callback[self]
 
     def look(self, *, has_waited: bool) -> bool:
+        if has_waited:
+            module_dicts.before_a_compile()  # the guards may have read another thread's view
         # The frame's state goes with its cache, so a reset forgets these too.
         for earlier in self.frame_state.get(_KEY, ()):
             if earlier.serves(self.frame.f_locals, _backend(self.callback), region()):

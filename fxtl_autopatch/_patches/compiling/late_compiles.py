@@ -48,6 +48,10 @@ def _run_here(function: Any, /, *args: Any, **kwargs: Any) -> "Future[Any]":
 
 def pools(target: Target) -> None:
     def outlasting_main(stock: Any) -> type:
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            # By this name its workers are known to run none of the program's code.
+            stock.__init__(self, *args, **{"thread_name_prefix": "Inductor"} | kwargs)
+
         def submit(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             try:
                 if not _main_thread_has_returned():
@@ -57,6 +61,6 @@ def pools(target: Target) -> None:
                     raise
             return _run_here(*args, **kwargs)
 
-        return type(stock.__name__, (stock,), {"submit": submit})
+        return type(stock.__name__, (stock,), {"__init__": __init__, "submit": submit})
 
     target.replace("ThreadPoolExecutor", outlasting_main)

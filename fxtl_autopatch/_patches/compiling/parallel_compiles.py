@@ -13,8 +13,8 @@ from typing import Any
 
 from ..._rewrite.edits import prologue, substitute, surround, within
 from ..._rewrite.target import Target
+from ..._state.company import others_may_compute
 from ..._state.slots import RaceCount, Slot
-from ..._state.threads import has_company
 from ..._torch.compile_lock import DYNAMO
 from ..table import INDUCTOR
 
@@ -72,7 +72,7 @@ def _as_on_stock(error: Exception) -> Exception:
 @contextmanager
 def _taking_a_turn() -> Iterator[None]:
     """Surrounds the outermost lock that a compile takes."""
-    if _turn.get() is not None or not has_company() or DYNAMO.is_mine():
+    if _turn.get() is not None or not others_may_compute() or DYNAMO.is_mine():
         yield
         return
     turn = _Turn()

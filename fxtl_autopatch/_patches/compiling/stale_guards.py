@@ -14,9 +14,9 @@ import torch
 
 from ..._rewrite.edits import prologue, surround, within, wrap_body
 from ..._rewrite.target import Target
+from ..._state.company import others_may_compute
 from ..._state.namespaces import original
 from ..._state.slots import RaceCount, Slot
-from ..._state.threads import has_company
 from ..._torch.cache_entries import add_guard
 
 _SCALARS = (
@@ -93,8 +93,8 @@ class _Traced:
                 return (name in self.attributes) != (name in now.attributes)
             if kind == "NN_MODULE":
                 return self.attributes.get("training") is not now.attributes.get("training")
-        if kind == "TYPE_MATCH":  # a table of a model's is a dict, except during a swap
-            return self.kind is not now.kind and not issubclass(now.kind, dict)
+        if kind == "TYPE_MATCH":
+            return self.kind is not now.kind
         return kind == "TENSOR_MATCH" and self.tensor != now.tensor
 
 
@@ -105,7 +105,7 @@ class _Compile:
 
 
 def _compiling() -> AbstractContextManager[None]:
-    return _compile.set_to(_Compile() if has_company() else None)
+    return _compile.set_to(_Compile() if others_may_compute() else None)
 
 
 def _note(builder: Any, value: Any) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 
 from ..._rewrite.target import Target
 from ..._state import race_log
-from ..._torch.callers import users_line
+from ..._state.callers import users_line
 from ..._torch.kernel_choices import Choice, on_conflict
 
 

@@ -23,6 +23,7 @@ from ..._state.threads import current_job, local, owner
 # No number is used twice, for threads may take turns at one tree.
 _numbers = itertools.count(1)
 _GENERATION = "generation of CUDA graphs"  # a key in each thread's values
+_FIRST_CAPTURE = "GPU of the first capture"  # another
 _marks: "weakref.WeakKeyDictionary[threading.Thread, int]" = weakref.WeakKeyDictionary()
 _captures = Lock()
 _trees_loaded: list[bool] = []  # until then, compiled calls need not be counted
@@ -89,8 +90,9 @@ def capture_stream(target: Target) -> None:
 
 
 def _stream_here(default: Any) -> Any:
-    """None if torch's own default will do."""
-    device = torch.cuda.current_device()
+    """A process captures on the GPU of its first capture, and so does a thread. None means that
+    torch's own default will do."""
+    device = local.values.setdefault(_FIRST_CAPTURE, torch.cuda.current_device())
     return None if default is None or default.device_index == device else _stream_of(device)
 
 

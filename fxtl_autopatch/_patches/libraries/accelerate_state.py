@@ -15,13 +15,15 @@ from ..._errors import NotNeeded
 from ..._rewrite.edits import prologue, substitute, wrap_body
 from ..._rewrite.target import Target
 from ..._state import shared_changes
+from ..._state.company import is_at_work, note_use
 from ..._state.namespaces import ClassAttribute
 from ..._state.slots import RaceCount, Slot
-from ..._state.threads import owner
+from ..._state.threads import current_job, owner
 from .environment import ENVIRONMENT
 
 Dicts = dict[str, dict[str, Any]]  # by the name of the class whose instances share each
 _CLASSES = ("PartialState", "AcceleratorState", "GradientState")
+_ACTIVE_LOADERS = "_dataloader_references_ref"  # a key in GradientState's dict
 _PREPARING = ("prepare", "prepare_model", "prepare_data_loader", "prepare_optimizer")
 _USES = (*_PREPARING, "prepare_scheduler", "accumulate", "backward", "gather_for_metrics")
 
@@ -37,9 +39,7 @@ class Home:
     def is_used_by_another(self) -> bool:
         """The main thread is always alive, so it counts only while it has an Accelerator."""
         return any(
-            thread is not owner()
-            and thread.is_alive()
-            and (thread is not threading.main_thread() or self.accelerators)
+            is_at_work(thread) and (thread is not threading.main_thread() or self.accelerators)
             for thread in list(self.users)
         )
 
@@ -75,14 +75,18 @@ def _move_in(home: Home) -> None:
         home.users.add(thread)
 
 
-def _before_a_change(accelerator: Any = None) -> Home:
+def _before_a_change(accelerator: Any = None, precision: object = "") -> Home:
+    """`precision` is None for an Accelerator that asks for none, and so takes what it finds."""
     global _newest
+    note_use()
     with shared_changes.lock:
         home = _home()
         if home.is_used_by_another():
             _kept_apart.races_prevented += 1
             home.users.discard(owner())
             inherited = {"PartialState": home.process_state.copy()}
+            if precision is None and any(job.thread in home.users for job in current_job().line()):
+                inherited = _copied(home.dicts) | {"GradientState": {}}  # as a forked child would
             home = Home({kind: {} for kind in _CLASSES} | inherited)
         if owner() not in home.users:
             home.process_state = home.dicts["PartialState"].copy()
@@ -105,11 +109,15 @@ def _using(accelerator: Any) -> None:
         return
     with shared_changes.lock:
         home = built.home
-        is_shared = built.changes != home.changes or len(home.accelerators) > 1
+        is_shared = len(home.accelerators) > 1 or built.changes != home.changes
         if is_shared and built.builder != id(owner()) and owner() not in home.users:
             _kept_apart.races_prevented += 1
             _take_along(accelerator, built)
         _move_in(built.home)
+
+
+def _is_loader_of(accelerator: Any, loader: object) -> bool:
+    return any(loader is own for own in accelerator._dataloaders)
 
 
 def _take_along(accelerator: Any, built: _Built) -> None:
@@ -119,6 +127,11 @@ def _take_along(accelerator: Any, built: _Built) -> None:
     old.accelerators.discard(accelerator)
     new.accelerators.add(accelerator)
     built.home, built.changes, built.dicts = new, new.changes, _copied(built.dicts)
+    # This thread may have begun to iterate over one of its loaders, which the old state has noted.
+    if active := old.dicts["GradientState"].get(_ACTIVE_LOADERS):
+        own = [ref for ref in active if ref is None or _is_loader_of(accelerator, ref())]
+        new.dicts["GradientState"][_ACTIVE_LOADERS] = own
+        active[:] = [ref for ref in active if ref is None or ref not in own]
     prepared = (*accelerator._optimizers, *accelerator._schedulers, *accelerator._dataloaders)
     for holder in (accelerator, *prepared):
         for state in list(vars(holder).values()):
@@ -144,7 +157,7 @@ def states(target: Target) -> None:
 
 
 def accelerators(target: Target) -> None:
-    building = wrap_body("_fxtl_change(self)\nBODY\n_fxtl_built(self)")
+    building = wrap_body("_fxtl_change(self, mixed_precision)\nBODY\n_fxtl_built(self)")
     target.edit("Accelerator.__init__", building, change=_before_a_change, built=_has_been_built)
     using = prologue("if not torch.compiler.is_dynamo_compiling(): _fxtl_using(self)")
     for method in _USES:

@@ -12,41 +12,53 @@ from typing import Any
 
 import torch
 
-from ..._rewrite.edits import prologue, substitute, surround, within
+from ..._rewrite.edits import prologue, substitute, surround, within, wrap_body
 from ..._rewrite.target import Target
 from ..._state.namespaces import view_of
-from ..._streams import routing
-from ..._torch.callers import called_by_user
-from . import generator_functions, python_generator
-from .generator_scopes import Scope, compiling, innermost
-from .python_draws import running_user_code
+from ..._state.slots import RaceCount
+from ..._streams import access
+from ..._streams.devices import CPU, gpus_started
+from ..._streams.lookup import find, holder, make_real
+from . import generator_functions, python_draws
+from .python_draws import copy_in_use, running_user_code
 
-_CUDA_RESTORE = substitute("torch.cuda.set_rng_state", by="_fxtl_scope.cuda(HERE)")
+_not_rewound = RaceCount()  # compiles during which another thread drew from the same stream
+
+# Torch saves the current GPU's generator, which may well be another thread's.
+_UNLESS_ON_COPIES = surround(
+    "torch.cuda.set_rng_state()", by="if _fxtl_copy_in_use.get() is None: BODY"
+)
+
+seeds = generator_functions.cpu
+gpus = generator_functions.on_gpus
 
 
-def seeds(target: Target) -> None:
-    generator_functions.route(target)
-    target.count(routing.kept_apart)
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Torch's own save and restore then act on the copies."""
+    uses = (stream := find(holder(), CPU)).uses
+    with access.on_copies(), python_draws.with_a_copy():
+        yield
+    _not_rewound.races_prevented += stream.uses != uses
 
 
 def frames(target: Target) -> None:
-    edits = [_CUDA_RESTORE, within("_fxtl_compiling() as _fxtl_scope", of="_fn")]
+    edits = [_UNLESS_ON_COPIES, within("_fxtl_compiling()", of="_fn")]
     if target.source.mentions("random.setstate"):
-        edits.append(substitute("random.setstate", by="_fxtl_scope.python(HERE)"))
+        edits.append(surround("random.setstate()", by="if _fxtl_copy_in_use.get() is None: BODY"))
     else:
-        python_generator.apply(target)
-    target.edit("preserve_global_state", *edits, compiling=compiling)
-
-
-def _preserving() -> AbstractContextManager[Scope]:
-    """Torch's own draws are seen as they happen, or their GPUs are named beforehand."""
-    return compiling(draws_on_current_gpu=called_by_user("torch._dynamo.utils"))
+        skipping = wrap_body("try:\n    BODY\nfinally:\n    _fxtl_skip_next_rewind()")
+        target.provide(skip_next_rewind=python_draws.skip_next_rewind)
+        target.edit("CatchErrorsWrapper.__call__", skipping)
+        target.declare("random.__class__", "has properties at the end of a compile")
+    target.edit("preserve_global_state", *edits, compiling=_compiling, copy_in_use=copy_in_use)
+    target.count(_not_rewound)
 
 
 @contextmanager
 def _on_gpus(values: Iterable[object], preserving: AbstractContextManager[None]) -> Iterator[None]:
     with preserving:
-        _save_gpus(values)
+        _copy_gpus(values)
         yield
 
 
@@ -66,16 +78,12 @@ def captures(target: Target) -> None:
 
 
 def backends(target: Target) -> None:
-    scope = within("_fxtl_preserving() as _fxtl_scope")
-    target.edit("preserve_rng_state", _CUDA_RESTORE, scope, preserving=_preserving)
-    _runs_user_code(target, "run_node", "node.target")
+    edits = _UNLESS_ON_COPIES, within("_fxtl_compiling()")
+    target.edit("preserve_rng_state", *edits, compiling=_compiling, copy_in_use=copy_in_use)
+    target.edit("run_node", within("_fxtl_user_code(node.target)"), user_code=running_user_code)
     when = "draws from a copy in a thread whose compile runs user code, beside other threads"
     target.declare("random._inst", when)
     target.declare("random.__class__", when)
-
-
-def _runs_user_code(target: Target, function: str, code: str = "") -> None:
-    target.edit(function, within(f"_fxtl_user_code({code})"), user_code=running_user_code)
 
 
 def lazy_modules(target: Target) -> None:
@@ -84,7 +92,7 @@ def lazy_modules(target: Target) -> None:
 
 
 def constants(target: Target) -> None:
-    edit = surround("res = fn()", by="with _fxtl_user_code(): BODY")
+    edit = surround("res = fn()", by="with _fxtl_user_code(fn): BODY")
     target.edit("invoke_and_store_as_constant", edit, user_code=running_user_code)
 
 
@@ -94,20 +102,22 @@ def imports(target: Target) -> None:
 
 
 def graphs(target: Target) -> None:
-    _runs_user_code(target, "OutputGraph.call_user_compiler")
+    running = within("_fxtl_running_backend(self.compiler_fn)")
+    target.provide(running_backend=python_draws.running_backend)
+    target.edit("OutputGraph.call_user_compiler", running)
     values = "node.meta.get('example_value') for node in gm.graph.nodes"
-    saving = prologue(f"_fxtl_save_gpus({values})")
-    target.edit("OutputGraph.call_user_compiler", saving, save_gpus=_save_gpus)
+    saving = prologue(f"_fxtl_copy_gpus({values})")
+    target.edit("OutputGraph.call_user_compiler", saving, copy_gpus=_copy_gpus)
 
 
-def _save_gpus(values: Iterable[object]) -> None:
-    """A backend may run the graph, and a GPU's fused dropout takes no generator to be seen by."""
-    if (scope := innermost.get()) and torch.cuda.is_initialized():
+def _copy_gpus(values: Iterable[object]) -> None:
+    """A backend may run the graph, and a C++ extension in it draws from torch's own generator."""
+    if gpus_started() and not torch.cuda.is_current_stream_capturing():
         with torch._C.DisableTorchFunction():
             for value in values:
                 device: Any = value.device if isinstance(value, torch.Tensor) else value
                 if type(device) is torch.device and device.type == "cuda":
-                    scope.save_gpu(device.index)
+                    make_real(device.index)
 
 
 def example_values(target: Target) -> None:
@@ -120,10 +130,9 @@ def example_values(target: Target) -> None:
 
 
 def _from_a_copy(draw: Any) -> Any:
-    scope = innermost.get()
-    if scope is None or scope.alone or getattr(draw, "__self__", 0) is not random._inst:
-        return draw
-    return getattr(scope.python_generator(), draw.__name__)
+    copy = copy_in_use.get()
+    is_shared = copy is not None and getattr(draw, "__self__", None) is random._inst
+    return getattr(copy, draw.__name__) if is_shared else draw
 
 
 def aot_autograd(target: Target) -> None:

@@ -1,128 +1,148 @@
 """Threads that share one generator spoil each other's seeds and dropout masks.
 
-Now a thread that seeds has a stream of its own, and fork_rng and a checkpoint's recompute rewind
-nobody else. `_streams/` holds the mechanism, and this module connects it to torch.
+Now a thread that seeds has a stream of its own, and `fork_rng` and a checkpoint's recompute rewind
+nobody else. `_streams/` holds the mechanism, and these steps connect it to torch.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..._rewrite.edits import require, substitute, surround, wrap_body
+from ..._rewrite.edits import prologue, require, substitute, surround, wrap_body
 from ..._rewrite.target import Target
-from ..._state import helpers, shared_changes
-from ..._streams import forks, routing
-from ..._streams.own_streams import OwnStreams
-from ..._streams.tapes import Tape
-from . import generator_functions, gpu_generators
+from ..._state.shared_changes import assignment
+from ..._streams import access, forks
+from ..._streams.devices import Stream, device
+from ..._streams.lookup import Detour, holder, make_real
+from ..._streams.turns import TakesTurns
+from . import generator_functions
 
-_policy = OwnStreams()
-
-
-@contextmanager
-def _forking(enabled: bool) -> Iterator[None]:
-    if enabled and routing.others_exist():
-        routing.policy.watch()
-    with routing.detour() if enabled else nullcontext():
-        yield
+TAKES_TURNS = TakesTurns()
+# The detour is ended with no call, so that an interrupt cannot leave it open.
+_ON_A_DETOUR = """
+_fxtl_detour = _fxtl_Detour() if {} and _fxtl_route_if_others_may_draw() else None
+try:
+    if _fxtl_detour is not None:
+        _fxtl_detour.begin()
+    BODY
+finally:
+    if _fxtl_detour is not None:
+        _fxtl_detour.is_over, _fxtl_detour.own = True, {{}}
+"""
+_FOR_DETOURS = {"Detour": Detour, "route_if_others_may_draw": access.route_if_others_may_draw}
 
 
 def seeds(target: Target) -> None:
-    generator_functions.route(target)
-    forking = wrap_body("with _fxtl_forking(enabled and device_type != 'meta'): BODY")
-    target.edit("fork_rng", require("enabled"), require("device_type"), forking, forking=_forking)
-    target.change(*shared_changes.assignment(routing, "policy", _policy))
-    target.change(*shared_changes.assignment(helpers, "listener", _policy))
-    for wrappers in (helpers.STARTS, helpers.SUBMITS, helpers.WAITS):
-        for name in wrappers.names():
-            target.declare(name, "has a call-through wrapper from the first seed or checkpoint on")
-    target.change(forks.turn_on, forks.turn_off)
-    target.count(routing.kept_apart)
+    generator_functions.cpu(target)
+    forking = wrap_body(_ON_A_DETOUR.format("enabled and device_type != 'meta'"))
+    target.edit("fork_rng", require("enabled"), require("device_type"), forking, **_FOR_DETOURS)
+    target.listen(TAKES_TURNS)
+    target.change(*assignment(access, "seeds_start_streams", True))
+    target.change(forks.register, lambda: None)
+    target.count(access.kept_apart)
 
 
-gpus = gpu_generators.route
-
-
-def _recording(tape: Tape | None) -> AbstractContextManager[None]:
-    return nullcontext() if tape is None else tape.recording()
-
-
-def _replaying(tape: Tape | None, devices: list[int]) -> AbstractContextManager[None]:
-    return nullcontext() if tape is None else tape.replaying_gpus(devices)
+gpus = generator_functions.on_gpus
 
 
 def checkpoints(target: Target) -> None:
-    target.provide(Tape=Tape, recording=_recording, replaying=_replaying)
-    saving = "_fxtl_tape.saving_devices(device_module, lambda: HERE)"
-    fork = "with torch.random.fork_rng(): ..."
-    # A checkpoint from before a late install() has no tape.
-    saved, tape = "getattr(ctx, '_fxtl_tape', None)", "_fxtl_tape if preserve_rng_state else None"
-    target.edit(
-        "CheckpointFunction.forward",
-        require("preserve_rng_state"),
-        surround(
-            "ctx.fwd_cpu_state = torch.get_rng_state()", by="BODY\nctx._fxtl_tape = _fxtl_Tape()"
-        ),
-        substitute("get_device_states()", by=f"ctx.{saving}"),
-        surround("outputs = run_function()", by=f"with _fxtl_recording({saved}): BODY"),
-    )
-    target.edit(
-        "CheckpointFunction.backward",
-        surround("torch.set_rng_state()", by=f"BODY\nif {saved}: ctx._fxtl_tape.replay()"),
-        surround(fork, by=f"with _fxtl_replaying({saved}, rng_devices): BODY"),
-    )
-
+    """A recompute needs no edit: it sets the saved states inside `fork_rng`, and they lead to the
+    tape. Only the forward is to be followed."""
+    recording = """
+if preserve_rng_state:
+    with _fxtl_recording({0}fwd_cpu_state, *({0}fwd_device_states if {0}had_device_in_fwd else ())):
+        BODY
+else:
+    BODY
+"""
+    target.provide(recording=access.recording)
+    edit = surround("outputs = run_function()", by=recording.format("ctx."))
+    target.has_feature("ctx.fwd_device_states", since=(2, 4))
+    target.edit("CheckpointFunction.forward", edit)
     name = "_checkpoint_without_reentrant_generator"
-    target.edit(
-        f"{name}_impl" if target.has(f"{name}_impl") else name,
-        surround("fwd_cpu_state = torch.get_rng_state()", by="BODY\n_fxtl_tape = _fxtl_Tape()"),
-        substitute("get_device_states()", by=saving),
-        surround("with _checkpoint_hook(new_frame): ...", by=f"with _fxtl_recording({tape}): BODY"),
-        surround("torch.set_rng_state(fwd_cpu_state)", by="BODY\n_fxtl_tape.replay()"),
-        surround(fork, by=f"with _fxtl_replaying({tape}, rng_devices): BODY"),
-    )
+    edit = surround("with _checkpoint_hook(new_frame): ...", by=recording.format(""))
+    target.edit(f"{name}_impl" if target.has(f"{name}_impl") else name, edit)
 
 
-def _as_one_draw(read_and_draw: Callable[[], Any]) -> Any:
-    if not routing.others_exist():
-        return read_and_draw()
-    routing.start_routing()
-    return routing.use(lambda _: read_and_draw())
+def _saving(read: Callable[[], Any], draw: Callable[[], Any]) -> tuple[Any, Any]:
+    """Returns the state that the draw began from, for that may be all that reaches the backward."""
+    state = read()
+    with access.recording(state) as tape:
+        result = draw()
+    for (side, drawn, reads), generator in tape.states.items():
+        if (side[1], drawn, reads) == (False, 0, 0) and len(generator.get_state()) == len(state):
+            tape.keep_with(state := generator.get_state())
+    return state, result
 
 
-def _as_one_gpu_draw(swap_and_draw: Callable[[], Any], generator: Any = None) -> Any:
-    on_cuda = generator is None or generator.device.type == "cuda"
-    if not (on_cuda and routing.route_gpus_if_shared()):
-        return swap_and_draw()
-    index = torch.cuda.current_device() if generator is None else generator.device.index
-    return routing.use_gpu(index, lambda _: swap_and_draw())
+def _lending(generator: Any, stock: Callable[[], Any], draw: Callable[[], Any]) -> Any:
+    """Torch would lend the GPU's generator this one's state, for all threads, during the draw."""
+    if generator.device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return stock()
+    if not access.route_if_others_may_draw():
+        return stock()
+    index, state = generator.device.index, generator.get_state()
+    with access.on_copies() as detour:
+        stream = detour.own[index] = Stream(index, lambda copy: copy.set_state(state))
+        make_real(index)
+        result = draw()
+        generator.set_state(stream.clone().get_state())
+    make_real(index)
+    return result
 
 
 def compiled_checkpoints(target: Target) -> None:
     """A compiled graph saves the state before each draw that it will repeat, and rewinds to it."""
     for name in ("run_and_save_rng_state", "run_with_rng_state"):
         target.include(target.get(f"{name}.py_kernels").values())
-    saving = substitute("(torch.get_rng_state(), op())", by="_fxtl_as_one_draw(lambda: HERE)")
-    target.edit("register_run_and_save_rng_state_op", saving, as_one_draw=_as_one_draw)
-    repeating = wrap_body("with _fxtl_detour(): BODY", of="impl_cpu")
-    target.edit("register_run_with_rng_state_op", repeating, detour=routing.detour)
-    if torch._C._has_cuda:
-        _compiled_gpu_checkpoints(target)
-
-
-def _compiled_gpu_checkpoints(target: Target) -> None:
-    target.provide(as_one_gpu_draw=_as_one_gpu_draw)
-    saving = "(torch.cuda.get_rng_state(), op())"
-    edit = substitute(saving, by="_fxtl_as_one_gpu_draw(lambda: HERE)")
-    target.edit("register_run_and_save_rng_state_op", edit)
-    as_one = "def _fxtl_body(): BODY\nreturn _fxtl_as_one_gpu_draw(_fxtl_body, {})"
-    target.edit("register_run_with_rng_state_op", wrap_body(as_one.format(None), of="impl_cuda"))
-    # This operator lends the GPU's generator another state for the length of a draw.
-    lending, as_one = "graphsafe_run_with_rng_state", as_one.format("rng_state")
+    target.provide(saving=_saving, lending=_lending, **_FOR_DETOURS)
+    draw = "lambda: op(*args, **kwargs)"
+    for reader, kernel in (("torch.get_rng_state", "cpu"), ("torch.cuda.get_rng_state", "cuda")):
+        saving = substitute(f"({reader}(), op())", by=f"_fxtl_saving({reader}, {draw})")
+        target.edit("register_run_and_save_rng_state_op", saving)
+        repeating = wrap_body(_ON_A_DETOUR.format(True), of=f"impl_{kernel}")
+        target.edit("register_run_with_rng_state_op", repeating)
+    lending = f"def _fxtl_stock(): BODY\nreturn _fxtl_lending(rng_state, _fxtl_stock, {draw})"
+    name = "graphsafe_run_with_rng_state"
     if target.has("_impl_graphsafe_rng"):
-        target.edit("_impl_graphsafe_rng", wrap_body(as_one))
-    elif target.has_feature(lending, since=(2, 8)):
-        target.include(target.get(f"{lending}.py_kernels").values())
-        target.edit(f"register_{lending}_op", wrap_body(as_one, of="impl_cuda"))
+        target.edit("_impl_graphsafe_rng", wrap_body(lending))
+    elif target.has_feature(name, since=(2, 8)):
+        target.include(target.get(f"{name}.py_kernels").values())
+        target.edit(f"register_{name}_op", wrap_body(lending, of="impl_cuda"))
+
+
+# The GPU of each CUDA graph. A graph is left out once a replay has shown that it draws nothing.
+_drawing_graphs: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+
+def _capturing(graph: Any) -> None:
+    _drawing_graphs[graph] = index = torch.cuda.current_device()
+    if access.is_routing and not torch.cuda.is_current_stream_capturing():
+        device(index).user = holder()  # so that no seed elsewhere touches it meanwhile
+
+
+def _replay(graph: Any, stock: Callable[[], None]) -> None:
+    """A replay reads torch's generator, past every kernel."""
+    if not access.is_routing or (index := _drawing_graphs.get(graph)) is None:
+        return stock()
+
+    def replay(generator: None) -> None:
+        offset = place.real.get_offset()
+        stock()
+        if place.real.get_offset() == offset:
+            _drawing_graphs.pop(graph, None)
+
+    if torch.cuda.is_current_stream_capturing():
+        return stock()
+    access.draw(place := device(index), index, replay, id(graph), ())
+
+
+def graphs(target: Target) -> None:
+    if torch._C._has_cuda:
+        target.provide(partial=partial, capturing=_capturing, replay=_replay)
+        target.edit("CUDAGraph.capture_begin", prologue("_fxtl_capturing(self)"))
+        edit = substitute("super().replay", by="_fxtl_partial(_fxtl_replay, self, HERE)")
+        target.edit("CUDAGraph.replay", edit)

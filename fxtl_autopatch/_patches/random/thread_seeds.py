@@ -1,74 +1,64 @@
-"""Gives every thread a stream of its own, seeded or not. The main thread keeps torch's generator.
+"""Unseeded threads share one stream, so which of them gets which numbers depends on their timing.
 
-It is another policy for the mechanism of random_streams. No stream is shared or handed on.
+This opt-in patch gives every thread a stream of its own, seeded or not. No stream is shared or
+handed on, and the main thread keeps torch's generator. It changes the numbers of a right program.
 """
 
-import threading
-import weakref
-
-import torch
+import itertools
+from functools import partial
+from typing import Any
 
 from ..._rewrite.target import Target
-from ..._state import helpers, shared_changes
+from ..._state.helpers import Listener, listeners
 from ..._state.jobs import MAIN, Job
-from ..._streams import gpus, routing
-from ..._streams.routing import Scope
-from ..._streams.stream import Stream
+from ..._state.threads import current_job
+from ..._streams import access
+from ..._streams.devices import CPU, Stream
+from ..._streams.lookup import find, streams_of
+from ..._streams.tapes import Player
+from .random_streams import TAKES_TURNS
 
+_SET_ASIDE = "streams set aside"  # a key in `Job.own`
 _STEP = 0x9E3779B1  # odd, so that its multiples differ in the 32 bits that the generator uses
 
 
-class _StreamForEveryThread(routing.Policy):
+class _StreamForEveryThread(Listener):
     def __init__(self) -> None:
-        # A pool's worker keeps its stream from task to task, so each thread has a Job for that.
-        self._holders: weakref.WeakKeyDictionary[threading.Thread, Job] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._unseeded = 0  # threads that have started a stream since the main thread was seeded
+        # The main thread's stream, and a count of the threads that have begun one since its seed.
+        self._main, self._order = MAIN.own[CPU], itertools.count(1)
 
-    def watch(self) -> None:
-        helpers.follow_helpers(self)
+    def _start(self, generator: Any) -> None:
+        if (main := find(MAIN, CPU)) is not self._main:
+            self._main, self._order = main, itertools.count(1)
+        seed = main.clone().initial_seed()
+        generator.manual_seed((seed * _STEP + next(self._order)) * _STEP % 2**32)
 
-    def _holder(self, job: Job) -> Job:
-        if job is MAIN or (thread := job.thread) is None:
-            return MAIN
-        return self._holders.get(thread) or self._holders.setdefault(thread, Job(thread))
+    def _new_stream(self) -> Stream:
+        stream = Stream(CPU, self._start)
+        stream.stays_out = True
+        return stream
 
-    def drawing(self, job: Job, scope: Scope) -> Job:
-        # Only a recompute, which has an observer, takes its helpers along on the detour.
-        if scope.detour and (job.number <= scope.detour.number or scope.observers):
-            return scope.detour
-        holder = self._holder(job)
-        if holder.stream is None:
-            with shared_changes.lock:
-                generator = torch._C.Generator().manual_seed(self._next_seed())
-                holder.stream = Stream(generator, may_reside=False)
-        return holder
+    def handing_over(self, helper: Job) -> None:
+        if helper.thread is not None and not _is_in_a_recompute(helper):
+            helper.own[CPU] = self._new_stream()
 
-    def _next_seed(self) -> int:
-        streams = [job.stream for job in list(self._holders.values()) if not job.has_ended()]
-        taken = {stream.generator.initial_seed() for stream in streams if stream}
-        while True:
-            self._unseeded += 1
-            seed = (MAIN.stream.generator.initial_seed() * _STEP + self._unseeded) * _STEP % 2**32
-            if seed not in taken:
-                return int(seed)
+    def task_begins(self, task: Job, previous: Job) -> None:
+        """A pool's worker keeps its streams from task to task."""
+        kept = {CPU: self._new_stream()} | (previous.own.get(_SET_ASIDE) or streams_of(previous))
+        task.own |= {_SET_ASIDE: kept} if _is_in_a_recompute(task) else kept
 
-    def seeding(self, job: Job, method: str) -> Job:
-        holder = self._holder(job)
-        if holder is MAIN and method != "set_state":
-            self._unseeded = 0
-        return holder
 
-    def gpus_in_use(self, job: Job) -> gpus.GpuStreams:
-        """Asking for the thread's stream would start one, and use up a seed."""
-        return (self._holder(job).stream or MAIN.stream).gpus  # type: ignore[no-any-return]
+def _is_in_a_recompute(helper: Job) -> bool:
+    """Such a helper must draw what the forward's helper drew, so it shares the recompute's stream."""
+    return any(type(each) is Player for each in helper.observers)
 
-    def may_reside(self, job: Job) -> bool:
-        return self._holder(job) is MAIN
+
+def _stay_out(stream: Stream) -> None:
+    stream.stays_out = stream.key == CPU and current_job() is not MAIN
 
 
 def apply(target: Target) -> None:
-    target.change(*shared_changes.assignment(routing, "policy", _StreamForEveryThread()))
-    target.change(*shared_changes.assignment(helpers, "listener", helpers.Listener()))
-    target.change(routing.start_routing, lambda: None)
+    target.change(partial(listeners.remove, TAKES_TURNS), partial(listeners.append, TAKES_TURNS))
+    target.listen(_StreamForEveryThread())
+    target.change(partial(access.after_seeding.append, _stay_out), access.after_seeding.clear)
+    target.change(access.start_routing, lambda: None)

@@ -16,9 +16,8 @@ from typing import Any
 from ..._rewrite.target import Target
 from ..._state import shared_changes
 from ..._state.blocks import Entry, Switch, leaving
+from ..._state.callers import called_by_user
 from ..._state.threads import get_ident
-from ..._torch.callers import called_by_user
-from .user_blocks import declare_wrappers
 
 Method = Callable[..., Any]
 _WITH = {dis.opmap.get(name) for name in ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")}
@@ -90,7 +89,6 @@ def make_call_or_block(target: Target, manager: str, get_switch: Callable[[], Sw
         methods |= {"__call__": decorate, "clone": unseen}
     for name, method in methods.items():
         target.replace(f"{manager}.{name}", functools.partial(_around, method))
-    declare_wrappers(target)
 
 
 def _around(method: Method, stock: Method) -> Method:

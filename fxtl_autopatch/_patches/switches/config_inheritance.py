@@ -12,18 +12,17 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._errors import NotNeeded
 from ..._rewrite.edits import prologue, substitute, surround, within
 from ..._rewrite.target import Target
-from ..._state import helpers
+from ..._state.callers import called_by_user
+from ..._state.helpers import Listener
 from ..._state.jobs import MAIN, Job
 from ..._state.slots import MutableSlot, RaceCount, Slot
 from ..._state.threads import CALLERS_CONTEXT, current, current_job, this_thread
-from ..._torch.callers import called_by_user
 from ..._torch.config_options import entries, is_per_context
-from .user_blocks import declare_wrappers
 
 _config: Any = importlib.import_module("torch.utils._config_module")
 
@@ -60,13 +59,26 @@ class _Assignment:
 def _record(config: Any, key: str) -> None:
     entry, job = config._config[key], current_job()
     made = _Assignment(entry, entry.user_override.get())
-    earlier = job.options.get(id(entry), ()) if made.task else ()
-    job.options[id(entry)] = (*(other for other in earlier if other.lasts()), made)
+    earlier = job.own.get(_Option(id(entry)), ()) if made.task else ()
+    job.own[_Option(id(entry))] = (*(other for other in earlier if other.lasts()), made)
     _link(config, key)
 
 
+class _AcrossTasks(Listener):
+    """Torch keeps an assignment for the thread, so the helpers of its later tasks must see it."""
+
+    def task_begins(self, task: Job, previous: Job) -> None:
+        task.own |= {key: made for key, made in previous.own.items() if type(key) is _Option}
+
+
+class _Option(NamedTuple):
+    """A key in `Job.own`."""
+
+    entry: int  # its id
+
+
 def _assigned(job: Job, entry: Any) -> Any:
-    for made in reversed(job.options.get(id(entry), ())):
+    for made in reversed(job.own.get(_Option(id(entry)), ())):
         if made.lasts():
             return made.value
     return _config._UNSET_SENTINEL
@@ -90,9 +102,9 @@ def _read(entry: Any) -> Any:
     if own is not unset and not (_is_untouched_copy(entry, own) and _assigned(job, entry) is unset):
         return own
     value = current().get(CALLERS_CONTEXT, {}).get(entry.user_override, unset)
-    for boss in job.line():
-        if value is unset and boss.options is not job.options:
-            value = _assigned(boss, entry)
+    for parent in job.line():
+        if value is unset and parent.thread is not job.thread:
+            value = _assigned(parent, entry)
     if value is unset and job is not MAIN:
         value = _copies_of_main.get(id(entry), unset)
         value = unset if _is_untouched_copy(entry, value) else value
@@ -127,8 +139,6 @@ def _assigning(config: Any, key: str) -> Iterator[None]:
         patched = (pair for c, patch in _patches.get() for pair in entries(c, patch.changes))
         if thread is not None and (config, key) not in patched:
             _record(config, key)
-            if current_job() is not MAIN:
-                helpers.follow_helpers(helpers.FOR_GOOD)
 
 
 @contextmanager
@@ -200,5 +210,5 @@ def apply(target: Target) -> None:
         target.edit("_ImplicationConfigModule.__setattr__", direct)
         for method, on in methods.items():
             target.edit(f"_ImplicationConfigPatch.{method}", patching("self.config", on))
-    declare_wrappers(target, "once a thread other than the main one assigns an option")
+    target.listen(_AcrossTasks())
     target.count(_handed_on)

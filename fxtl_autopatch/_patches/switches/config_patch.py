@@ -12,12 +12,11 @@ from ..._errors import NotNeeded
 from ..._rewrite.edits import prologue, require, within
 from ..._rewrite.target import Target
 from ..._state.blocks import Block, Entry, leaving, own_entry
+from ..._state.callers import called_by_user
 from ..._state.helpers import lent
 from ..._state.slots import copy_for_helper
 from ..._state.threads import Values, current, local
-from ..._torch.callers import called_by_user
 from ..._torch.config_options import all_switches, is_per_context, switches
-from .user_blocks import declare_wrappers
 
 
 class _AllOptions:
@@ -44,7 +43,6 @@ def apply(target: Target) -> None:
     )
     target.replace("ConfigModule._make_closure_patcher", lambda stock: _make_closure_patcher)
     target.count(_AllOptions())
-    declare_wrappers(target)
     # The cached hash may be of another thread's options.
     target.edit(
         "ConfigModule.get_hash", require("self._is_dirty"), prologue("self._is_dirty = True")

@@ -12,7 +12,6 @@ from ..._errors import NotNeeded
 from ..._rewrite.edits import prologue
 from ..._rewrite.target import Target
 from ..._state.blocks import Switch
-from .user_blocks import declare_wrappers
 
 _is_on = Switch(False)
 _IN_USE = (
@@ -43,7 +42,6 @@ def apply(target: Target) -> None:
     target.edit("_distribute_function", prologue(plain, of="inner_fn"))
     target.edit("_sdpa_handler", prologue("_fxtl_attending_to_dtensors()"))
     target.wrap_context("context_parallel", _block)
-    declare_wrappers(target)
 
 
 def before_it_moved(target: Target) -> None:

@@ -11,9 +11,8 @@ from functools import partial
 
 from ..._rewrite.edits import substitute, surround, within
 from ..._rewrite.target import Target
-from ..._state.threads import has_company
+from ..._state.company import others_may_compute
 from ..._torch import kernel_choices
-from .user_blocks import declare_wrappers
 
 _WITH_PRECISION = ("", ".cudnn", ".cudnn.rnn", ".mkldnn")
 _THROUGH_BINDINGS = substitute("torch._C", "torch.backends.cuda", by="_fxtl_bindings")
@@ -32,7 +31,6 @@ def _as_a_choice(target: Target, generator: str, *, by_user: bool = True) -> Non
 
 def attention(target: Target) -> None:
     _as_a_choice(target, "sdpa_kernel")
-    declare_wrappers(target, "from the first block that chooses kernels on")
     if target.has_feature("_cur_sdpa_kernel_backends", since=(2, 6)):
         for function in ("_cur_sdpa_kernel_backends", "_sdpa_kernel"):
             target.edit(function, _THROUGH_BINDINGS)
@@ -78,7 +76,7 @@ def _in_checkpoint() -> AbstractContextManager[None]:
 
 
 def _in_compile() -> AbstractContextManager[None]:
-    return kernel_choices.own_kernels() if has_company() else nullcontext()
+    return kernel_choices.own_kernels() if others_may_compute() else nullcontext()
 
 
 def checkpoints(target: Target) -> None:

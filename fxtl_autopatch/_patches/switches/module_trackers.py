@@ -5,34 +5,47 @@ their figures. ModTracker also asks a shared flag whether a compiled module is r
 overlapping calls leave set for good.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..._rewrite.edits import prologue, substitute
 from ..._rewrite.target import Target
-from ..._state.hooks import OwnWork, inside
+from ..._state.blocks import Block, Switch
+from ..._state.company import others_may_compute
 from ..rows import per_thread
 
-_open: "WeakKeyDictionary[Any, list[OwnWork]]" = WeakKeyDictionary()
+Hook = Callable[..., Any]
+
+_tracking = Switch(())  # the trackers that follow this thread
+_blocks: "WeakKeyDictionary[Any, list[Block]]" = WeakKeyDictionary()
 
 
-def _begin(tracker: Any) -> OwnWork:
-    _open.setdefault(tracker, []).append(work := OwnWork())
-    return work
+def _begin(tracker: Any) -> None:
+    block = _tracking.open(value=(*_tracking.get(), tracker))
+    block.for_helpers = True
+    _blocks.setdefault(tracker, []).append(block)
 
 
 def _end(tracker: Any) -> None:
-    if _open.get(tracker):
-        _open[tracker].pop().__exit__()
+    if _blocks.get(tracker):
+        _blocks[tracker].pop().close()
+
+
+def _only_for(tracker: Any, hook: Hook) -> Hook:
+    def own_hook(*args: Any, **kwargs: Any) -> Any:
+        return hook(*args, **kwargs) if tracker in _tracking.get() else None
+
+    return own_hook if others_may_compute() else hook
 
 
 def _own_hooks(tracker: str, target: Target) -> None:
     hooks = "self._fw_pre_hook", "self._fw_post_hook"
-    own = [substitute(hook, by="_fxtl_work.only_here(HERE)") for hook in hooks]
-    target.edit(f"{tracker}.__enter__", *own, prologue("_fxtl_work = _fxtl_begin(self)"))
+    own = [substitute(hook, by="_fxtl_only_for(self, HERE)") for hook in hooks]
+    target.edit(f"{tracker}.__enter__", *own, prologue("_fxtl_begin(self)"), only_for=_only_for)
     target.edit(f"{tracker}.__exit__", prologue("_fxtl_end(self)"), begin=_begin, end=_end)
-    target.count(inside)
+    target.count(_tracking)
 
 
 module_tracker = partial(_own_hooks, "ModuleTracker")

@@ -3,8 +3,7 @@
 from ..._rewrite.edits import surround, wrap_body
 from ..._rewrite.target import Target
 from ..._state.blocks import Block, Entry, Switch, TemporarySwitch
-from ..._state.helpers import STARTS, SUBMITS
-from ..._torch.callers import called_by_user, calling_module
+from ..._state.callers import called_by_user, calling_module
 
 # Dynamo, where it traces the generator, is to see only torch's code.
 _IN_BLOCKS = """
@@ -40,17 +39,11 @@ def _open_all(switches: list[Switch]) -> list[Block]:
     return [switch.open(by_user=by_user) for switch in switches]
 
 
-def declare_wrappers(target: Target, when: str = "while a block of the user's is open") -> None:
-    for name in (*STARTS.names(), *SUBMITS.names()):
-        target.declare(name, f"has a call-through wrapper {when}")
-
-
 def isolate_with_generator(target: Target, names: list[str], generator: str) -> None:
     """For globals, and the @contextmanager function in the same module that sets them."""
     switches = {name: TemporarySwitch() for name in names}
     target.isolate(switches)
     target.get("torch")
-    declare_wrappers(target)
     target.provide(open_all=_open_all, **{generator: list(switches.values())})
     in_blocks = wrap_body(_IN_BLOCKS.format(generator=generator))
     target.edit(generator, surround("yield", by=_RESUME), in_blocks)

@@ -12,7 +12,6 @@ from typing import Any
 from ..._errors import Unfamiliar
 from ..._rewrite.edits import prologue, substitute, surround, wrap_body
 from ..._rewrite.target import Target
-from ..._state.helpers import SUBMITS
 from ..._state.threads import helper_lookups
 from ..rows import per_thread
 from .helper_threads import Trace, note_argument, values_of_new_thread
@@ -71,8 +70,6 @@ def apply(target: Target) -> None:
         functools.partial(helper_lookups.append, values_of_new_thread),
         functools.partial(helper_lookups.remove, values_of_new_thread),
     )
-    for name in SUBMITS.names():
-        target.declare(name, "has a call-through wrapper while a user's symbolic_trace runs")
     target.declare("math.__class__", "has a property for each function while FX wraps them")
 
 

@@ -5,10 +5,9 @@ is given one of the trace's Proxies. Only a user's trace has any: make_fx shows 
 """
 
 import gc
-import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from threading import Thread
 from typing import Any
@@ -16,6 +15,8 @@ from typing import Any
 import torch
 
 from ..._state import helpers
+from ..._state.blocks import Block
+from ..._state.jobs import Job
 from ..._state.slots import Slot, copy_for_helper
 from ..._state.threads import Values, current, local
 
@@ -27,7 +28,7 @@ class Trace:
     def __init__(self, tracer: object) -> None:
         self._tracer, self._values = id(tracer), current()
         self._helpers: dict[int, tuple[Values, Values]] = {}  # their values, and how they began
-        self._outer = helpers.lender.get()
+        self._block: Block | None = None
         self._strangers: dict[int, Values] = {}  # unknown threads that have given it a tensor
         self._attributes: set[str] = set()
         proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
@@ -36,17 +37,13 @@ class Trace:
     def begin(self, root: Any) -> None:
         if self.by_user:
             self._attributes = set(getattr(root, "__dict__", ()))
-            helpers.lender.set(self)
+            self._block = helpers.running_helpers_in(self._joined_by_tasks)
             _traces[self._tracer] = self
-            with suppress(RuntimeError):  # no executor can be imported once Python is shutting down
-                importlib.import_module("concurrent.futures.thread")
-            helpers.SUBMITS.hold(self)
 
     def end(self) -> None:
-        if self.by_user:
-            helpers.lender.set(self._outer)
+        if self._block is not None:
+            self._block.close()
             _traces.pop(self._tracer, None)
-            helpers.SUBMITS.release(self)
             # A thread that is still at work goes on as one that never took part.
             for values, given in list(self._helpers.values()):
                 for key, value in given.items():
@@ -68,6 +65,9 @@ class Trace:
         values = copy_for_helper(self._values)
         self._helpers[id(values)] = values, values.copy()
         return values
+
+    def _joined_by_tasks(self, helper: Job) -> AbstractContextManager[None]:
+        return self.joined() if helper.is_task else nullcontext()
 
     @contextmanager
     def joined(self) -> Iterator[None]:

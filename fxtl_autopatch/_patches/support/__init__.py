@@ -1,0 +1,1 @@
+"""Patches that cure nothing by themselves, but without which the others would do harm."""

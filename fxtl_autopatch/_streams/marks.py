@@ -1,0 +1,109 @@
+"""Lets a thread put back a state that it has read, without rewinding any other thread.
+
+    state = torch.get_rng_state()
+    image = add_noise(image)
+    torch.set_rng_state(state)
+    mask = add_noise(mask)
+
+If nobody else has drawn from the stream in between, it is rewound as on stock. Otherwise the thread
+gets its own draws again, and then goes back to sharing the stream.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+
+from .._state.jobs import Job
+from .devices import Key, Stream, numbers
+from .lookup import Repeat, find, lasting, put
+
+# A state can be kept for a whole run, so what is remembered for it must be bounded.
+_MOST_DRAWS, _MOST_MARKS = 1000, 16
+
+
+class Observer:
+    """Follows the draws of a job, and of the helpers that it starts from now on. Each call comes
+    while this thread has the stream to itself."""
+
+    is_open = True
+
+    def before_draw(self, stream: Stream, generator: Any, kind: object) -> None:
+        """Two draws are of one kind if they use up as many numbers."""
+
+    def before_read(self, stream: Stream, generator: Any) -> None:
+        """The thread asks for the state."""
+
+    def after_write(self, stream: Stream, *, rewound: bool = False, met: bool = False) -> None:
+        """The thread has seeded or set the state. It has `met` another thread if it could not
+        rewind for that reason."""
+
+
+class Mark(Observer):
+    """A state that has been read, and the draws that its reader has made since."""
+
+    def __init__(self, reader: Job, stream: Stream, generator: Any) -> None:
+        self.reader, self.entry = weakref.ref(reader), reader.own.get(stream.key)
+        self.stream, self.generator, self.number = stream, generator.clone_state(), next(numbers)
+        self.uses, self.moves = stream.uses, stream.moves  # `uses` goes on to count its own
+        self.tensor: Any = lambda: None  # the reader's copy of the state, weakly
+        self._draws: list[tuple[object, Any]] = []
+        self._longest = self._draws
+        self._left: tuple[Stream, int] | None = None
+
+    def before_draw(self, stream: Stream, generator: Any, kind: object) -> None:
+        self.uses += stream is self.stream
+        if stream.key != self.stream.key or len(self._draws) >= _MOST_DRAWS:
+            return
+        if stream.number < self.number or type(stream) is Repeat:  # or else it has seeded since
+            follows_on = self._left == (stream, stream.moves)
+            self._draws.append((kind, None if follows_on else generator.clone_state()))
+            self._left = stream, stream.moves + 1
+
+    def after_write(self, stream: Stream, *, rewound: bool = False, met: bool = False) -> None:
+        self.uses += rewound and stream is self.stream
+
+    def restore(self, reader: Job, state: Any) -> None:
+        def rewind(generator: Any) -> bool:
+            if stream.uses != self.uses:
+                return False
+            generator.set_state(state)
+            # If it has drawn nothing, the other threads that have read a state need not know.
+            moved = stream.moves != self.moves
+            stream.uses, stream.moves = stream.uses + moved, stream.moves + moved
+            self.moves = stream.moves
+            for observer in reader.observers:
+                observer.after_write(stream, rewound=moved)
+            return True
+
+        if len(self._draws) >= len(self._longest):
+            self._longest = self._draws
+        self._draws, self._left, key = [], None, self.stream.key
+        put(reader, key, self.entry)
+        if (stream := find(reader, key)) is self.stream and stream.use(rewind):
+            return
+        if self._longest:
+            put(reader, key, Repeat(key, self._longest, lasting(self.entry)))
+        for observer in reader.observers:
+            observer.after_write(find(reader, key), met=True)
+
+
+def marks_of(job: Job, key: Key) -> list[Mark]:
+    return [each for each in job.observers if type(each) is Mark and each.stream.key == key]
+
+
+def remember(reader: Job, mark: Mark) -> None:
+    """The newest few are kept even if their tensors are gone, since a program may keep a clone."""
+    earlier = marks_of(reader, mark.stream.key)
+    dropped = earlier[:-_MOST_MARKS] + [old for old in earlier[:-2] if old.tensor() is None]
+    reader.observers = (*(each for each in reader.observers if each not in dropped), mark)
+
+
+def mark_for(reader: Job, key: Key, state: Any) -> Mark | None:
+    """The mark that this very job made when it read that state."""
+    own = [mark for mark in reversed(marks_of(reader, key)) if mark.reader() is reader]
+    if found := [mark for mark in own if mark.tensor() is state]:
+        return found[0]
+    _C = torch._C  # no mode or transform is to see the comparison
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        return next((mark for mark in own if torch.equal(mark.generator.get_state(), state)), None)

@@ -1,0 +1,109 @@
+"""The places that read the default dtype, or notice a mode, where no torch function mode sees it.
+
+While any thread imitates a dtype, each is changed so that it answers that thread as torch would if
+the dtype were real. TorchScript cannot be, so it raises an error where it would go wrong.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._state import shared_changes
+from .._state.namespaces import module_class
+from .._traced.dtype_mode import FACTORIES, Imitation, finfo_for, getter_for
+from .own_dtype import imitated, real_default, seen
+
+# These compare torch's functions by identity, or fill tables with them, so they get the real ones.
+_TABLE_MAKERS = (
+    *("torch._dynamo.trace_rules", "torch._dynamo.variables.torch", "torch.overrides"),
+    *("torch._dynamo.utils", "torch._dynamo.variables.builder", "torch._dynamo.variables.constant"),
+)
+
+
+def _own_function(name: str, make: Callable[[str], Any]) -> property:
+    """A module's function, or what `make(the module that asks for it)` gives in its place."""
+
+    def get(module: Any) -> Any:
+        own = imitated() is not None and make(str(sys._getframe(1).f_globals.get("__name__")))
+        return own or vars(module)[name]
+
+    return property(get, lambda module, value: vars(module).__setitem__(name, value))
+
+
+def _for_the_dtype(maker: Callable[..., Any]) -> Callable[[str], Any]:
+    cached = functools.cache(maker)  # so that a guard on the function goes on passing
+    return lambda reader: reader not in _TABLE_MAKERS and cached(imitated(), seen)
+
+
+def _has_torch_function(arguments: Any) -> bool:
+    """Any mode makes nn.Transformer leave its fast path, whose results differ where it pads."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    if [type(mode) for mode in modes] != [Imitation]:
+        return bool(torch._C._has_torch_function(arguments))
+    with torch.overrides._pop_mode_temporarily():
+        return bool(torch._C._has_torch_function(arguments))
+
+
+def _for_layers(reader: str) -> Any:
+    return reader.startswith("torch.nn.modules.") and _has_torch_function
+
+
+@functools.cache
+def _torch_class(base: Any) -> type:
+    makers = {"get_default_dtype": getter_for, "finfo": finfo_for}
+    return module_class(base, {n: _own_function(n, _for_the_dtype(m)) for n, m in makers.items()})
+
+
+@functools.cache
+def _overrides_class(base: Any) -> type:
+    name = "has_torch_function"
+    return module_class(base, {name: _own_function(name, _for_layers)})
+
+
+def _init(tensor: Any, *args: Any, **kwargs: Any) -> None:
+    """No mode sees `torch.Tensor(2, 3)` or `torch.Tensor([1.0])`."""
+    if type(tensor) is torch.Tensor and (dtype := imitated()) is not None:
+        first = args[0] if args else 0
+        if isinstance(first, int | torch.Size):
+            tensor.data = tensor.to(dtype)
+        elif not torch.is_tensor(first) and not torch.is_storage(first):
+            tensor.data = torch.tensor(first, dtype=dtype, device=tensor.device)
+
+
+def _uses_the_default(block: Any) -> bool:
+    """Whether this TorchScript graph makes a tensor without naming its dtype."""
+    for node in block.nodes():
+        if node.kind().removeprefix("aten::") in FACTORIES:
+            names = [argument.name for argument in torch._C.parse_schema(node.schema()).arguments]
+            if "dtype" in names and str(node.inputsAt(names.index("dtype")).type()) == "NoneType":
+                return True
+        if any(map(_uses_the_default, node.blocks())):
+            return True
+    return False
+
+
+def _refusing(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if imitated() not in (None, real_default()) and _uses_the_default(script.inlined_graph):
+            raise RuntimeError(
+                f"fxtl_autopatch: this thread's default dtype is {imitated()}, but another "
+                f"thread's is {real_default()}, which TorchScript would use in {script.name}(). "
+                "Pass dtype= where that function makes a tensor."
+            )
+        return stock(script, *args, **kwargs)
+
+    return call
+
+
+def prepare() -> shared_changes.Change:
+    assignment, overrides = shared_changes.assignment, torch.overrides
+    scripts = torch._C.ScriptFunction, torch._C.ScriptMethod
+    return shared_changes.together(
+        assignment(torch, "__class__", _torch_class(torch.__class__)),
+        assignment(overrides, "__class__", _overrides_class(overrides.__class__)),
+        assignment(torch.Tensor, "__init__", _init),
+        *(assignment(kind, "__call__", _refusing(kind.__call__)) for kind in scripts),
+    )
