@@ -1,4 +1,4 @@
-"""The races that `fxtl-autopatch check` runs on real torch. The tests add many more."""
+"""Runs races on real torch: the one in each patch's folder, and the many more of the tests."""
 
 import json
 import os
@@ -8,19 +8,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import IO
 
-AREAS = (
-    "tracing",
-    "compiling",
-    "collecting",
-    "draws",
-    "switches",
-    "export",
-    "loading",
-    "sharing",
-    "large_models",
-    "libraries",
-    "gpu_state",
-)
 TAG = "scenario: "  # marks the lines of results, for torch may print too
 
 # The races of on_device.py, each with its patch.

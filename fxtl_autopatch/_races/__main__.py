@@ -19,7 +19,8 @@ import warnings
 import torch
 
 from .. import PatchError, assert_active, status
-from . import AREAS, TAG
+from .._patches import PATCHES
+from . import TAG
 from .harness import SCENARIOS, TIMEOUT, Fault, Skip
 
 
@@ -78,7 +79,10 @@ def main(arguments: list[str]) -> None:
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     extra = [argument for argument in arguments if argument.startswith("+")]
-    for module in [*(f"{__package__}.{area}" for area in AREAS), *(name[1:] for name in extra)]:
+    for module in [
+        *(f"{patch.package}.race" for patch in PATCHES.values()),
+        *(name[1:] for name in extra),
+    ]:
         importlib.import_module(module)
     if arguments[0].startswith("--device="):
         from . import on_device

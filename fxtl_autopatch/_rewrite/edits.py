@@ -4,12 +4,15 @@ Patterns and templates are Python. A pattern is compared with the syntax tree, s
 matter, and what it leaves out or gives as `...` matches anything: `f()` is any call of `f`. In a
 template, `BODY` stands for the statements that were there and `HERE` for the expression. Names that
 a template brings in start with `_fxtl_`.
+
+Equal edits are one object, so an edit that two patches ask for is made once.
 """
 
 import ast
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from .recompile import Definition, Edit
@@ -116,6 +119,7 @@ def _replace(
     return Edit(patterns[0], apply, template)
 
 
+@cache
 def substitute(*patterns: str, by: str) -> Edit:
     """Replace each expression that is like one of the patterns."""
     return _replace(
@@ -129,6 +133,7 @@ def _wrap_returns(within: ast.AST, template: str) -> None:
             node.value = fill(template, node, "HERE", node.value)[0].value
 
 
+@cache
 def surround(*patterns: str, by: str, returning: str = "") -> Edit:
     """Replace each statement that is like one of the patterns, and the values that it returns."""
 
@@ -144,6 +149,7 @@ def require(expression: str) -> Edit:
     return substitute(expression, by="HERE")
 
 
+@cache
 def wrap_body(template: str, *, of: str = "", returning: str = "") -> Edit:
     """Wrap the whole body of the function, or of the one called `of` that is nested in it."""
 

@@ -40,11 +40,12 @@ def edit_in_place(
     """Apply `edits`, and return those that found something to change."""
     original, earlier = _history.get(function, (function.__code__, []))
     definition = source.trees.pop(function, None) or edited(function, source, earlier)
-    made = [edit for edit in edits if edit.apply(definition, source)]
+    made = [edit for edit in edits if edit in earlier or edit.apply(definition, source)]
     for edit in made:
         _check_names(function, source, edit)
     if made and compiles:
-        function.__code__ = compiled(function, definition)
+        if not {*made} <= {*earlier}:
+            function.__code__ = compiled(function, definition)
         _history[function] = original, earlier + made
     source.trees[function] = definition
     return made
@@ -77,7 +78,10 @@ def _check_names(function: FunctionType, source: Source, edit: Edit) -> None:
 
 def take_back(function: FunctionType, source: Source, edits: Sequence[Edit]) -> None:
     original, made = _history[function]
-    left = [edit for edit in made if edit not in edits]
+    left = made[::-1]
+    for edit in edits:
+        left.remove(edit)
+    left.reverse()
     function.__code__ = compiled(function, edited(function, source, left)) if left else original
     _history[function] = original, left
     source.release()
@@ -95,7 +99,7 @@ def edited(function: FunctionType, source: Source, edits: Sequence[Edit]) -> Def
     # A hook that instruments code (typeguard's) makes it differ from its source anyway.
     if source.late and type(source.module.__loader__) is SourceFileLoader:
         _check_same(original, compiled(function, definition))
-    for edit in edits:
+    for edit in dict.fromkeys(edits):
         edit.apply(definition, source)
     return definition
 

@@ -130,8 +130,8 @@ def _attempt(name: str, source: Source, run: Callable[[str, Step, Source, Versio
     """Run a step, and fail the patch if it goes wrong. Returns why it is not needed, if so."""
     module, entry = source.module.__name__, PATCHES[name]
     try:
-        code = importlib.import_module(f"fxtl_autopatch._patches.{entry.code}")
-        run(name, getattr(code, entry.modules[module]), source, _version(module))
+        step = importlib.import_module(entry.package).PATCH.steps[module]
+        run(name, step, source, _version(module))
     except NotNeeded as reason:
         settings.debug(f"{name}: not needed in {module}: {reason}")
         return str(reason)
@@ -193,7 +193,7 @@ def _turn_off(name: str, state: str, reason: str) -> list[str]:
 
 def _turn_off_dependants(name: str) -> list[str]:
     """Where that depends on torch's version, this is called again when torch is imported."""
-    until = PATCHES[name].until
+    until = PATCHES[name].needed_until
     if until and (not _is_real(sys.modules.get("torch")) or _torch_version() >= until):
         return []
     state, reason = _off[name][0], f"unsafe without {name}"

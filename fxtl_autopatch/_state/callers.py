@@ -9,6 +9,7 @@ _RELAYS = (
     "unittest.mock",
     "torch.utils._config_module",
     "fxtl_autopatch._patches",
+    "fxtl_autopatch._steps",
     "fxtl_autopatch._streams",
     "fxtl_autopatch._state",
     "fxtl_autopatch._torch",
@@ -23,7 +24,7 @@ def _first_frame_outside(
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         name = str(frame.f_globals.get("__name__"))
-        if not (name.startswith(prefixes) or name in exactly):
+        if name.endswith(".race") or not (name.startswith(prefixes) or name in exactly):
             break
         frame = frame.f_back
     return frame

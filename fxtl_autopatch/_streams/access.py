@@ -182,7 +182,7 @@ def _is_in(value: object, values: tuple[object, ...]) -> bool:
 
 
 @contextmanager
-def on_copies() -> Iterator[Detour]:
+def on_copies() -> Iterator[None]:
     """Draw from copies of this thread's streams, which are then dropped. So a compile undoes its
     own draws and nobody else's."""
 
@@ -199,7 +199,7 @@ def on_copies() -> Iterator[Detour]:
     try:
         detour.begin()
         make_real(CPU)
-        yield detour
+        yield
     finally:
         detour.is_over, detour.own, job.drew_at = True, {}, drew_at
         for key in (CPU, *copies):

@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from fxtl_autopatch._patches.compiling import parallel_compiles
-from fxtl_autopatch._races.collecting import at_each_collection
+from fxtl_autopatch._patches.random.generator_lock.race import at_each_collection
 from fxtl_autopatch._races.harness import (
     TIMEOUT,
     Counting,

@@ -24,6 +24,7 @@ from torch._dynamo.testing import rand_strided
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
+from fxtl_autopatch._patches.loading.safe_globals.race import Settings, loads_settings
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
     TIMEOUT,
@@ -36,7 +37,6 @@ from fxtl_autopatch._races.harness import (
     scenario,
     targets,
 )
-from fxtl_autopatch._races.loading import Settings, loads_settings
 from fxtl_autopatch._races.work import Net, X
 
 alone = scenario("(alone)")

@@ -14,8 +14,10 @@ from torch._inductor.compile_fx import compile_fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
+from fxtl_autopatch._patches.compiling.global_settings.race import setting_survives
+from fxtl_autopatch._patches.compiling.parallel_compiles.race import building_slowly
+from fxtl_autopatch._patches.random.random_state.race import draws_do_not_repeat
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.compiling import building_slowly, draws_do_not_repeat, setting_survives
 from fxtl_autopatch._races.harness import (
     METRICS,
     TIMEOUT,

@@ -8,6 +8,7 @@ import numpy
 import torch
 from torch import nn
 
+from fxtl_autopatch._patches.switches.default_dtype.race import default_dtype
 from fxtl_autopatch._races.harness import (
     TIMEOUT,
     Gate,
@@ -18,7 +19,6 @@ from fxtl_autopatch._races.harness import (
     start,
     wait,
 )
-from fxtl_autopatch._races.sharing import default_dtype
 from fxtl_autopatch._races.work import inside
 
 EXPRESSIONS = """

@@ -9,13 +9,10 @@ from unittest import mock
 import torch
 from torch._export.serde.serialize import GraphModuleDeserializer
 
+from fxtl_autopatch._patches.export.export_builtins.race import overrides_builtins
+from fxtl_autopatch._patches.export.export_cache_reset.race import Plain, export_strictly
+from fxtl_autopatch._patches.export.export_decompositions.race import decomposing
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.export import (
-    Plain,
-    decomposing,
-    export_strictly,
-    overrides_builtins,
-)
 from fxtl_autopatch._races.harness import (
     LOST_PATCHER,
     NESTED,

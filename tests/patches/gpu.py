@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from fxtl_autopatch._races.gpu_state import tree_manager
+from fxtl_autopatch._patches.gpu.cuda_graphs.race import tree_manager
 from fxtl_autopatch._races.harness import (
     Counting,
     Gate,

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import nn
 
+from fxtl_autopatch._patches.libraries.peft_requests.race import stop_at_own_gate, with_adapters
 from fxtl_autopatch._races.harness import (
     TIMEOUT,
     Gate,
@@ -17,7 +18,7 @@ from fxtl_autopatch._races.harness import (
     same,
     scenario,
 )
-from fxtl_autopatch._races.libraries import library, stop_at_own_gate, with_adapters
+from fxtl_autopatch._races.libraries import library
 from fxtl_autopatch._races.work import X
 
 from .loading import loader, tiny_diffuser, tiny_transformer

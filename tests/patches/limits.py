@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from fxtl_autopatch._patches.random.generator_lock.race import LOCKED, draws_at_each_collection
+from fxtl_autopatch._patches.switches.default_dtype.race import default_dtype
+from fxtl_autopatch._patches.switches.dynamo_switches.race import pausing_between_graphs
+from fxtl_autopatch._patches.switches.own_kernels.race import attend
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.collecting import LOCKED, draws_at_each_collection
 from fxtl_autopatch._races.harness import (
     FOREIGN_TRACER,
     NESTED,
@@ -27,8 +30,8 @@ from fxtl_autopatch._races.harness import (
     same,
     scenario,
 )
-from fxtl_autopatch._races.large_models import module
-from fxtl_autopatch._races.sharing import attend, default_dtype, only, pausing_between_graphs
+from fxtl_autopatch._races.kernels import only
+from fxtl_autopatch._races.ranks import module
 from fxtl_autopatch._races.work import X, inside, warm
 
 LIMIT = "(limit)"

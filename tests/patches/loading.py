@@ -6,9 +6,10 @@ import tempfile
 import torch
 from torch import nn
 
+from fxtl_autopatch._patches.libraries.peft_requests.race import own, stop_at_own_gate
+from fxtl_autopatch._patches.loading.safe_globals.race import allowing_settings, loads_settings
 from fxtl_autopatch._races.harness import Gate, crossed, during, expect, scenario
-from fxtl_autopatch._races.libraries import library, own, stop_at_own_gate
-from fxtl_autopatch._races.loading import allowing_settings, loads_settings
+from fxtl_autopatch._races.libraries import library
 from fxtl_autopatch._races.work import Net, X, inside
 
 

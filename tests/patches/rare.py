@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from fxtl_autopatch._patches.switches.context_parallel.race import attend, context_parallel
 from fxtl_autopatch._races.harness import (
     Counting,
     Gate,
@@ -14,7 +15,7 @@ from fxtl_autopatch._races.harness import (
     same,
     scenario,
 )
-from fxtl_autopatch._races.large_models import attend, context_parallel, module
+from fxtl_autopatch._races.ranks import module
 from fxtl_autopatch._races.work import X, inside
 
 

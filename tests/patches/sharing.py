@@ -14,6 +14,9 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn import attention
 
+from fxtl_autopatch._patches.libraries.peft_requests.race import Layers, own, stop_at_own_gate
+from fxtl_autopatch._patches.switches.error_on_graph_break.race import two_graphs
+from fxtl_autopatch._patches.switches.own_kernels.race import attend
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
     FOREIGN_TRACER,
@@ -32,9 +35,8 @@ from fxtl_autopatch._races.harness import (
     scenario,
     start,
 )
-from fxtl_autopatch._races.libraries import Layers, library, own, stop_at_own_gate
-from fxtl_autopatch._races.sharing import attend, only
-from fxtl_autopatch._races.switches import two_graphs
+from fxtl_autopatch._races.kernels import only
+from fxtl_autopatch._races.libraries import library
 from fxtl_autopatch._races.work import Net, X, inside, warm
 
 

@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from fxtl_autopatch._patches.switches.stance.race import runs_eagerly
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
     TIMEOUT,
@@ -29,9 +30,6 @@ from fxtl_autopatch._races.harness import (
     same,
     scenario,
     start,
-)
-from fxtl_autopatch._races.switches import (
-    runs_eagerly,
 )
 from fxtl_autopatch._races.work import X, inside
 from fxtl_autopatch._torch.config_options import is_per_context

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(
 PROGRAM = """
 import faulthandler, queue, threading, torch
 from torch.utils.checkpoint import checkpoint
-from fxtl_autopatch._races.collecting import at_each_collection
+from fxtl_autopatch._patches.random.generator_lock.race import at_each_collection
 
 asked, done = queue.SimpleQueue(), queue.SimpleQueue()
 

@@ -10,7 +10,7 @@ from helpers import last_json, python, run
 pytestmark = pytest.mark.once
 OVERLAP = """
 import json, fxtl_autopatch
-from fxtl_autopatch._races.sharing import conflicting_kernel_choices
+from fxtl_autopatch._patches.diagnostics.race_warnings.race import conflicting_kernel_choices
 conflicting_kernel_choices()
 print(json.dumps(fxtl_autopatch.report()))
 """
@@ -35,7 +35,9 @@ def test_races_can_raise():
 def test_equal_or_nested_choices_are_no_race():
     code = """
         import fxtl_autopatch
-        from fxtl_autopatch._races.sharing import Gate, attention, crossed, only
+        from fxtl_autopatch._races.harness import Gate, crossed
+        from torch.nn import attention
+        from fxtl_autopatch._races.kernels import only
         from fxtl_autopatch._races.harness import Worker
         crossed(only("MATH"), only("MATH"))
         with attention.sdpa_kernel(attention.SDPBackend.MATH):
@@ -54,7 +56,8 @@ def test_a_late_fxtl_enable_is_named():
 def test_the_report_counts_only_where_threads_meet():
     code = """
         import json, fxtl_autopatch
-        from fxtl_autopatch._races import tracing, work
+        from fxtl_autopatch._patches.tracing.fx_patcher import race as tracing
+        from fxtl_autopatch._races import work
         work.first_call(), work.symbolic_trace(work.Gate())(), work.export(work.Gate())()
         print(json.dumps(fxtl_autopatch.report()))
         tracing.eager_module_during_symbolic_trace()
@@ -82,7 +85,8 @@ def test_each_process_that_imports_torch_reports():
 def test_the_summary_says_in_words_what_was_prevented_and_what_was_not():
     code = (
         OVERLAP
-        + "from fxtl_autopatch._races import tracing\ntracing.eager_module_during_symbolic_trace()"
+        + "from fxtl_autopatch._patches.tracing.fx_patcher import race as tracing\n"
+        + "tracing.eager_module_during_symbolic_trace()"
     )
     said = python(code, FXTL_REPORT=" Summary ", FXTL_RACES="off").stderr
     prevented, seen = said[said.index("Prevented:") :].split("Seen and not prevented:")

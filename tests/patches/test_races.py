@@ -20,7 +20,7 @@ from fxtl_autopatch._races.harness import SCENARIOS
 FILES = "tracing compiling switches export autograd seeds streams loading gpu alone interruptions"
 FILES += " sharing dtypes rare libraries limits"
 EXTRA = [f"patches.{name}" for name in FILES.split()]
-for module in [*(f"{_races.__name__}.{area}" for area in _races.AREAS), *EXTRA]:
+for module in [*(f"{patch.package}.race" for patch in PATCHES.values()), *EXTRA]:
     importlib.import_module(module)
 
 OPT_IN = [name for name, patch in PATCHES.items() if patch.opt_in]
@@ -136,7 +136,8 @@ def test_the_other_patches_do_harm_without(results, patch, fault):
     if results["patched"][first_race(patch)]["state"] == "not_needed":
         pytest.skip("this torch does not need it")
     code = f"""
-        from fxtl_autopatch._races import harness, tracing
+        import {PATCHES[patch].package}.race
+        from fxtl_autopatch._races import harness
         from fxtl_autopatch._runtime import apply
         for target in apply.applied({patch!r}):
             target.undo()
@@ -150,7 +151,8 @@ def test_the_engine_may_change_threads_in_mid_race(disable):
     """It starts another whenever the last is not yet back in its pool, so keep that one busy."""
     code = """
         import threading, torch
-        from fxtl_autopatch._races import harness, tracing
+        from fxtl_autopatch._patches.support.autograd_threads import race as tracing
+        from fxtl_autopatch._races import harness
         busy, done = threading.Event(), threading.Event()
 
         def descend(depth):

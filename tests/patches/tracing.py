@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxtl_autopatch._patches.tracing.fx_patcher.race import eager_module
+from fxtl_autopatch._patches.tracing.is_compiling.race import flags_stay_false
 from fxtl_autopatch._races import work
+from fxtl_autopatch._races.bystanders import beside
 from fxtl_autopatch._races.harness import (
     FOREIGN_TRACER,
     LOST_PATCHER,
@@ -27,11 +30,6 @@ from fxtl_autopatch._races.harness import (
     scenario,
     start,
     targets,
-)
-from fxtl_autopatch._races.tracing import (
-    beside,
-    eager_module,
-    flags_stay_false,
 )
 from fxtl_autopatch._races.work import Net, X, expect_healthy, warm
 

@@ -142,7 +142,7 @@ def test_disabling_a_patch_takes_its_dependants_along():
 @pytest.mark.once
 def test_engine_threads_would_lose_state_without_their_patch():
     code = """
-        from fxtl_autopatch._races import tracing
+        from fxtl_autopatch._patches.support.autograd_threads import race as tracing
         from fxtl_autopatch._state import threads
         threads.helper_lookups.clear()
         tracing.engine_thread_sees_its_callers_state()

@@ -106,13 +106,13 @@ for folder in pathlib.Path(sys.argv[1]).iterdir():
         return spec
 
     rehearsal._find = find_changed
-    code = importlib.import_module(f"fxtl_autopatch._patches.{patch.code}")
+    code = importlib.import_module(patch.package)
     found[folder.name] = ""
-    for module, step in patch.modules.items():
+    for module, step in code.PATCH.steps.items():
         if file(module).exists():
             try:
                 source = Source(rehearsal.outline(module))
-                getattr(code, step)(rehearsal.Rehearsal(source, _torch_version()))
+                step(rehearsal.Rehearsal(source, _torch_version()))
             except NotNeeded:
                 pass
             except Unfamiliar as error:
@@ -173,9 +173,9 @@ for patch, module, line, name in reads:
     vars(outline).update(rehearsal._members(code, vars(outline), ""))
     source = Source(outline)
     source.text = text
-    steps = importlib.import_module(f"fxtl_autopatch._patches.{apply.PATCHES[patch].code}")
+    steps = importlib.import_module(apply.PATCHES[patch].package).PATCH.steps
     try:
-        step = getattr(steps, apply.PATCHES[patch].modules[module])
+        step = steps[module]
         step(rehearsal.Rehearsal(source, apply._torch_version()))
         missed.append([patch, module, name])
     except Unfamiliar:

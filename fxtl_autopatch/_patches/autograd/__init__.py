@@ -1,1 +1,1 @@
-"""The threads of the autograd engine."""
+"""Autocast, forward-mode AD and offloading."""

@@ -1,1 +1,1 @@
-"""Dynamo, AOTAutograd and Inductor."""
+"""torch.compile: its caches, guards and first runs."""

@@ -1,1 +1,1 @@
-"""Patches that fix nothing, but say what has gone wrong."""
+"""Errors and warnings that say what has gone wrong."""

@@ -1,1 +1,1 @@
-"""torch.export, and the other ways to take a model out of Python."""
+"""Export, ONNX, and weights that are swapped into a model."""

@@ -1,1 +1,1 @@
-"""CUDA graphs and Triton."""
+"""CUDA graphs, Triton, and one thread a GPU."""

@@ -1,1 +1,1 @@
-"""Patches to other people's libraries. The part for each library stands aside by itself."""
+"""Hugging Face's libraries, and Lightning."""

@@ -1,1 +1,1 @@
-"""Loading weights and building models."""
+"""torch.load."""

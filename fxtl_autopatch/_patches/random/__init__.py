@@ -1,1 +1,1 @@
-"""Patches for random numbers."""
+"""Seeds, dropout masks and the generators."""

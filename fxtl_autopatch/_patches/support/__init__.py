@@ -1,1 +1,1 @@
-"""Patches that cure nothing by themselves, but without which the others would do harm."""
+"""What the other areas need in order to do no harm."""

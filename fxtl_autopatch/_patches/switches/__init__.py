@@ -1,1 +1,1 @@
-"""Options that a `with` block or an assignment changes."""
+"""Options, stances, kernel choices and the default dtype."""

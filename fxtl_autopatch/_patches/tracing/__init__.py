@@ -1,1 +1,1 @@
-"""FX: symbolic_trace, make_fx, and the traces inside every compile."""
+"""FX, make_fx and TorchScript, and the traces inside every compile."""

@@ -1,0 +1,39 @@
+"""Threads that share a compiled function crash in its first backward. That graph is compiled at its
+first use, outside Dynamo's lock.
+
+Threads that share a compiled function all compile it, on one shared shape environment. Now they
+queue at that graph and look again. Warm calls take no lock.
+"""
+
+from fxtl_autopatch._rewrite.edits import require, surround, wrap_body
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.locks import lock_of
+from fxtl_autopatch._state.slots import RaceCount
+from fxtl_autopatch._steps.patch import Patch
+
+PATCH = Patch("a first backward compiling twice, or beside a compile")
+
+# In both, the original test for a finished compile is the second look.
+_METHOD = """
+if self.compiled_bw is not None:
+    return self.compiled_bw
+with (_fxtl_held := _fxtl_lock_of(self, _fxtl_waits)).mutex(), _fxtl_held.held():
+    BODY
+"""
+_INLINE = """
+if CompiledFunction.compiled_bw is None:
+    with (_fxtl_held := _fxtl_lock_of(CompiledFunction, _fxtl_waits)).mutex(), _fxtl_held.held():
+        BODY
+"""
+
+
+@PATCH.step("torch._functorch._aot_autograd.runtime_wrappers")
+def apply(target: Target) -> None:
+    target.provide(lock_of=lock_of, waits=(waits := RaceCount()))
+    if target.has_feature("_AutogradBackwardCompiler", since=(2, 12)):
+        edits = require("self.compiled_bw is not None"), wrap_body(_METHOD)
+        target.edit("_AutogradBackwardCompiler.get_or_compile", *edits)
+    else:
+        edit = surround("if CompiledFunction.compiled_bw is None: ...", by=_INLINE)
+        target.edit_naming("compiled_bw", edit)
+    target.count(waits)

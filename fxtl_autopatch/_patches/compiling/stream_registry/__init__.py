@@ -1,0 +1,29 @@
+"""A compiled graph runs on another thread's CUDA stream, for all graphs find their streams and
+events through one table.
+
+Each call refills it before the graph runs, and each compile empties it. Shared, a graph gets
+another thread's stream, or "Index not registered". Now each thread has its own table.
+"""
+
+import sys
+
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.slots import MutableSlot
+from fxtl_autopatch._steps.patch import Patch
+
+PATCH = Patch("compiled code picking up another thread's streams")
+
+_TABLE = "index_to_external_object_weakref"
+
+
+@PATCH.step("torch._dynamo.graph_bytecode_inputs", since=(2, 10))
+def apply(target: Target) -> None:
+    target.isolate({_TABLE: MutableSlot(type(target.get(_TABLE))), "keep_alive": MutableSlot(list)})
+
+
+@PATCH.step("torch._functorch._aot_autograd.runtime_wrappers")
+def follow_alias(target: Target) -> None:
+    """`from ... import` took the importing thread's table."""
+    target.only_if_imports(_TABLE)
+    origin = sys.modules.get("torch._dynamo.graph_bytecode_inputs")
+    target.isolate({_TABLE: MutableSlot(lambda: getattr(origin, _TABLE), for_helper=None)})

@@ -1,0 +1,45 @@
+"""A trainer loses what it assigns to a model while another thread exports that model.
+
+Export ends by putting back every plain attribute that the model had when it began, such as a count
+of steps or a list of losses. It also watches all threads' assignments of buffers, and raises in
+theirs. Now the whole export works on a view of the model, and two exports of one model take turns.
+"""
+
+import functools
+from typing import Any
+
+from fxtl_autopatch._patches.export.shared_parameters import view_of
+from fxtl_autopatch._rewrite.edits import locked, substitute, within
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.locks import lock_of
+from fxtl_autopatch._state.slots import RaceCount
+from fxtl_autopatch._state.threads import owner
+from fxtl_autopatch._steps.patch import Patch
+
+PATCH = Patch("export undoing another thread's changes to the model", needs=("shared_parameters",))
+
+
+def _while_exporting(hook: Any) -> Any:
+    """The hook is registered for every module of the process."""
+    exporter = owner()
+
+    def own_hook(*args: Any) -> Any:
+        return hook(*args) if owner() is exporter else None
+
+    return own_hook
+
+
+@PATCH.step("torch._functorch._aot_autograd.utils")
+def buffers(target: Target) -> None:
+    target.only_with("register_buffer_assignment_hook", since=(2, 6))
+    edit = substitute("_map_assigned_buffer_to_proxy", by="_fxtl_while_exporting(HERE)")
+    target.edit("register_buffer_assignment_hook", edit, while_exporting=_while_exporting)
+
+
+@PATCH.step("torch.export._trace")
+def exports(target: Target) -> None:
+    lock = functools.partial(lock_of, count=(waits := RaceCount()), admits_helpers=False)
+    # Older versions put nothing back, so what a forward does to a list must stay done.
+    edits = [within("_fxtl_view_of(mod, for_export=True)")] * (target.version >= (2, 5))
+    target.edit("_export", *edits, locked("_fxtl_lock_of(mod)"), lock_of=lock, view_of=view_of)
+    target.count(waits)

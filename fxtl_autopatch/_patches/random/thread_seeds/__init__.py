@@ -1,0 +1,70 @@
+"""Unseeded threads share one stream, so which of them gets which numbers depends on their timing.
+
+This opt-in patch gives every thread a stream of its own, seeded or not. No stream is shared or
+handed on, and the main thread keeps torch's generator. It changes the numbers of a right program.
+"""
+
+import itertools
+from functools import partial
+from typing import Any
+
+from fxtl_autopatch._patches.random.random_streams import TAKES_TURNS
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.helpers import Listener, listeners
+from fxtl_autopatch._state.jobs import MAIN, Job
+from fxtl_autopatch._state.threads import current_job
+from fxtl_autopatch._steps.patch import Patch
+from fxtl_autopatch._streams import access
+from fxtl_autopatch._streams.devices import CPU, Stream
+from fxtl_autopatch._streams.lookup import find, streams_of
+from fxtl_autopatch._streams.tapes import Player
+
+PATCH = Patch(
+    "unseeded threads sharing one stream of random numbers", needs=("random_streams",), opt_in=True
+)
+
+_SET_ASIDE = "streams set aside"  # a key in `Job.own`
+_STEP = 0x9E3779B1  # odd, so that its multiples differ in the 32 bits that the generator uses
+
+
+class _StreamForEveryThread(Listener):
+    def __init__(self) -> None:
+        # The main thread's stream, and a count of the threads that have begun one since its seed.
+        self._main, self._order = MAIN.own[CPU], itertools.count(1)
+
+    def _start(self, generator: Any) -> None:
+        if (main := find(MAIN, CPU)) is not self._main:
+            self._main, self._order = main, itertools.count(1)
+        seed = main.clone().initial_seed()
+        generator.manual_seed((seed * _STEP + next(self._order)) * _STEP % 2**32)
+
+    def _new_stream(self) -> Stream:
+        stream = Stream(CPU, self._start)
+        stream.stays_out = True
+        return stream
+
+    def handing_over(self, helper: Job) -> None:
+        if helper.thread is not None and not _is_in_a_recompute(helper):
+            helper.own[CPU] = self._new_stream()
+
+    def task_begins(self, task: Job, previous: Job) -> None:
+        """A pool's worker keeps its streams from task to task."""
+        kept = {CPU: self._new_stream()} | (previous.own.get(_SET_ASIDE) or streams_of(previous))
+        task.own |= {_SET_ASIDE: kept} if _is_in_a_recompute(task) else kept
+
+
+def _is_in_a_recompute(helper: Job) -> bool:
+    """Such a helper must draw what the forward's helper drew, so it shares the recompute's stream."""
+    return any(type(each) is Player for each in helper.observers)
+
+
+def _stay_out(stream: Stream) -> None:
+    stream.stays_out = stream.key == CPU and current_job() is not MAIN
+
+
+@PATCH.step("torch")
+def apply(target: Target) -> None:
+    target.change(partial(listeners.remove, TAKES_TURNS), partial(listeners.append, TAKES_TURNS))
+    target.listen(_StreamForEveryThread())
+    target.change(partial(access.after_seeding.append, _stay_out), access.after_seeding.clear)
+    target.change(access.start_routing, lambda: None)

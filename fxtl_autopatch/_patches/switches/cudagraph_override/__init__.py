@@ -1,0 +1,17 @@
+"""One thread's `override_cudagraphs` is built into the other threads' graphs.
+
+Now it is a block, which only its thread and that thread's helpers see.
+"""
+
+from fxtl_autopatch._steps.patch import Patch
+from fxtl_autopatch._steps.rows import (
+    block_of_class,
+)
+
+PATCH = Patch("override_cudagraphs() applying to every thread")
+
+cudagraph_switch, cudagraph_blocks = block_of_class(
+    "_cudagraph_override", "CudagraphOverrideContextManager", since=(2, 14)
+)
+PATCH.step("torch._dynamo.utils")(cudagraph_switch)
+PATCH.step("torch._dynamo.decorators")(cudagraph_blocks)

@@ -1,0 +1,37 @@
+"""A compile goes wrong beside another thread's DistributedDataParallel, for one marker says that a
+DDP forward is running.
+
+Shared, it has another thread's unrelated model cut into graphs along DDP's buckets. Now each thread
+has its own marker.
+"""
+
+from typing import Any
+
+from fxtl_autopatch._rewrite.edits import substitute
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.namespaces import ClassAttribute
+from fxtl_autopatch._state.slots import Slot
+from fxtl_autopatch._steps.patch import Patch
+
+PATCH = Patch("another thread's DDP cutting a graph into buckets")
+
+_active = Slot(None)
+
+
+class _Marker:
+    """Takes the place of the class, in the code that sets the class's attribute."""
+
+    _active_ddp_module: Any = property(lambda _: _active.get(), lambda _, ddp: _active.set(ddp))
+
+
+@PATCH.step("torch.nn.parallel.distributed")
+def apply(target: Target) -> None:
+    target.provide(marker=_Marker())
+    own = substitute("DistributedDataParallel", by="_fxtl_marker")
+    target.edit("DistributedDataParallel._inside_ddp_forward", own)
+    # The composable `replicate` sets the class's attribute, from code that Dynamo traces.
+    either = substitute("cls._active_ddp_module", by="_fxtl_marker._active_ddp_module or HERE")
+    target.edit("DistributedDataParallel._get_active_ddp_module", either)
+    own_marker = ClassAttribute(lambda _: _active.get())
+    target.replace("DistributedDataParallel._active_ddp_module", lambda _: own_marker)
+    target.count(_active)

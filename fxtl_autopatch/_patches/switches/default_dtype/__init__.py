@@ -1,0 +1,207 @@
+"""Threads that call `torch.set_default_dtype` get each other's dtype, for C++ has only one.
+
+The thread that acts first gets the real dtype, and a bare call still sets it for every thread. A
+thread that sets a different one meanwhile imitates its dtype, so that both keep their own.
+
+A library sets the dtype only in order to put it back, so its dtype is not meant for other threads.
+It is imitated if another thread uses torch, and while a model is being built beside any thread.
+Otherwise it is real, and a thread that turns to torch meanwhile imitates the dtype from before.
+"""
+
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from fxtl_autopatch._rewrite.edits import prologue
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state import company
+from fxtl_autopatch._state.blocks import Block, Switch
+from fxtl_autopatch._state.callers import called_by_user, calling_module
+from fxtl_autopatch._state.helpers import Listener
+from fxtl_autopatch._state.jobs import Job
+from fxtl_autopatch._state.slots import RaceCount, Slot
+from fxtl_autopatch._state.threads import current_job
+from fxtl_autopatch._steps.patch import Patch
+from fxtl_autopatch._torch.own_dtype import imitate, imitated, mode, real_default, seen
+
+PATCH = Patch("threads that set a default dtype getting each other's")
+
+LIBRARIES: set[str] = set()  # the packages that set the dtype only in order to put it back
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LEFT_SET = "default dtype"  # a key in `Job.own`: one that it has set, and has had to imitate
+_FOUND = "default dtype at first"  # another: the one that it began with
+_kept_apart = RaceCount()
+
+
+@dataclass
+class _Claim:
+    """What a thread has set. A call that returns to `before` is taken for the end of a scope."""
+
+    before: Any
+    came_first: bool  # if not, `before` may be another thread's dtype
+    is_real: bool = False
+    dtype: Any = None
+
+
+_claims: "WeakKeyDictionary[threading.Thread, _Claim]" = WeakKeyDictionary()
+_outside: Any = None  # the process's dtype once every scope has ended
+
+
+def _claims_of_others(own: threading.Thread) -> list[_Claim]:
+    global _outside
+    found = []
+    for reference in _claims.keyrefs():
+        thread = reference()
+        if thread is None or thread is own or (claim := _claims.get(thread)) is None:
+            continue
+        if thread.is_alive():
+            found.append(claim)
+        elif _claims.pop(thread, None) and claim.is_real:  # it was meant for good
+            _outside = claim.dtype
+    return found
+
+
+def _by_user(dtype: Any) -> Any:
+    global _outside
+    job = current_job()
+    if job.thread is None or _library_scope.get() is not None:
+        return _by_torch(dtype)
+    if imitated() is not None and job.thread not in _claims:  # it works inside another's scope
+        job.own[_LEFT_SET] = None if dtype == job.own.setdefault(_FOUND, seen()) else dtype
+        return _by_torch(dtype)
+    # The claim comes before the look at the others, so that two threads cannot miss each other.
+    new = _Claim(seen(), came_first=False)
+    claim = _claims.setdefault(job.thread, new)
+    claim.dtype, claim.is_real = dtype, True
+    others = _claims_of_others(job.thread)
+    if claim is new and not others:
+        claim.came_first, _outside = True, real_default()
+    ends = claim is not new and dtype == claim.before
+    in_use = {other.dtype for other in others if other.is_real}
+    if ends:
+        del _claims[job.thread]
+        if not claim.came_first:
+            dtype = next(iter(in_use), _outside or dtype)
+    claim.is_real = in_use <= {dtype}
+    imitate(None if claim.is_real else dtype)
+    _kept_apart.races_prevented += not claim.is_real
+    job.own[_LEFT_SET] = None if claim.is_real or ends else dtype
+    return dtype if claim.is_real else None
+
+
+class _LibraryScope:
+    """A library has set the dtype, and will put it back."""
+
+    def __init__(self) -> None:
+        self.before, self.imitated_before = seen(), imitated()
+        self.newcomers: list[Any] = []  # the modes with which they imitate `before`
+        self._block: Block | None = None
+        self.is_real = imitated() is None and not company.others_may_compute()
+        if imitated() is None and not self.is_real and _is_a_step():
+            # This comes before the look at the others, so that two threads cannot miss each other.
+            self._block = _inside.open(value=self)
+            self._block.for_helpers = True
+            company.stretches.add(self)
+            self.is_real = not company.others_use_torch()
+            if not self.is_real:
+                self.end()
+
+    def end(self) -> None:
+        company.stretches.discard(self)
+        if self._block is not None:
+            self._block.close()
+        for imitation in self.newcomers:
+            if imitation.dtype == self.before:
+                imitation.dtype = None
+
+
+_library_scope = Slot(None)
+_inside = Switch(None)  # the real scope that this thread has opened, or that it helps with
+
+
+def _is_a_step() -> bool:
+    """Lightning sets its dtype by the same calls to build a model and to run one. Only the name of
+    the calling function tells which it is."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(_PASS_CALLS_ON):
+        if frame.f_code.co_name in ("forward_context", "forward"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+_PASS_CALLS_ON = ("fxtl_autopatch", "torch", "contextlib", "lightning", "pytorch_lightning")
+
+
+def _by_library(dtype: Any) -> Any:
+    scope = _library_scope.get() or _LibraryScope()
+    ends = dtype == scope.before
+    _library_scope.set(None if ends else scope)
+    if scope.is_real:
+        torch._C._set_default_dtype(dtype)  # at once, for the newcomers are about to rely on it
+    else:
+        imitate(scope.imitated_before if ends else dtype)
+        _kept_apart.races_prevented += not ends
+    if ends:
+        scope.end()
+    return dtype if scope.is_real else None
+
+
+def _by_torch(dtype: Any) -> Any:
+    if imitated() is None:
+        return dtype
+    if dtype != imitated():
+        imitate(dtype)
+    return None
+
+
+class _Follows(Listener):
+    def waited_for(self, helper: Job) -> None:
+        """As on stock, whoever waits for a helper goes on with the dtype that it has left set."""
+        if (dtype := helper.own.pop(_LEFT_SET, None)) is not None:
+            torch.set_default_dtype(dtype)
+
+    def uses_torch(self) -> None:
+        if imitated() is not None:
+            return
+        scopes = [each for each in list(company.stretches) if type(each) is _LibraryScope]
+        if scopes and _inside.get() is not scopes[0]:
+            imitate(scopes[0].before)
+            scopes[0].newcomers.append(mode.get())
+            _kept_apart.races_prevented += 1
+            if scopes[0] not in company.stretches:  # it has ended meanwhile
+                scopes[0].end()
+
+
+def _for_the_process(dtype: Any) -> Any:
+    """Set this thread's dtype. Returns what to set in C++, or None to leave that alone."""
+    if not any(dtype is known for known in _FLOATS):
+        return dtype  # for torch to refuse
+    company.note_use()
+    # Only the stack tells whether a call is the program's own, a library's or torch's.
+    if calling_module(exactly=("torch",)).partition(".")[0] in LIBRARIES:
+        return _by_library(dtype)
+    return _by_user(dtype) if called_by_user(exactly=("torch",)) else _by_torch(dtype)
+
+
+_DECIDE = """
+if not torch.compiler.is_dynamo_compiling() and d is not None:
+    if (d := _fxtl_for_the_process(d)) is None:
+        return
+"""
+
+
+@PATCH.step("torch")
+def apply(target: Target) -> None:
+    target.edit("set_default_dtype", prologue(_DECIDE), for_the_process=_for_the_process)
+    target.listen(_Follows())
+    when = "while a thread imitates a default dtype"
+    target.declare("torch.__class__", f"has properties for get_default_dtype and finfo {when}")
+    target.declare("torch.overrides.__class__", f"has a property for has_torch_function {when}")
+    target.declare("torch.Tensor.__init__", f"is defined {when}")
+    target.declare("torch.ScriptFunction.__call__", f"is wrapped, as is ScriptMethod's, {when}")
+    target.count(_kept_apart)

@@ -1,0 +1,22 @@
+"""One thread's TorchDispatchMode turns compiling off for the others.
+
+Dynamo marks a function that it meets while these flags are set as one never to compile. Now each
+thread has its own.
+"""
+
+from fxtl_autopatch._steps.patch import Patch
+from fxtl_autopatch._steps.rows import (
+    per_thread,
+)
+
+PATCH = Patch("one thread's dispatch mode turning compiles off")
+
+PATCH.step("torch.utils._python_dispatch")(
+    per_thread(
+        {
+            "_is_in_torch_dispatch_mode": (False, (2, 4)),
+            "_is_in_non_infra_torch_dispatch_mode": (False, (2, 6)),
+            "_is_in_any_mode_without_ignore_compile_internals": (False, (2, 9)),
+        }
+    )
+)

@@ -1,0 +1,17 @@
+"""One thread's `error_on_graph_break` makes the other threads' graph breaks errors.
+
+Now it is a block, which only its thread and that thread's helpers see.
+"""
+
+from fxtl_autopatch._steps.patch import Patch
+from fxtl_autopatch._steps.rows import (
+    block_of_class,
+)
+
+PATCH = Patch("error_on_graph_break() applying to every thread")
+
+graph_break_switch, graph_break_blocks = block_of_class(
+    "_error_on_graph_break", "ErrorOnGraphBreakDecoratorContextManager", since=(2, 9)
+)
+PATCH.step("torch._dynamo.utils")(graph_break_switch)
+PATCH.step("torch._dynamo.decorators")(graph_break_blocks)

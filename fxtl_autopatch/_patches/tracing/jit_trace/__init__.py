@@ -1,0 +1,14 @@
+"""Calls of `torch.jit.trace` that overlap lose their submodules, whose names they learn from one
+map.
+
+Now each thread has its own map.
+"""
+
+from fxtl_autopatch._steps.patch import Patch
+from fxtl_autopatch._steps.rows import (
+    per_thread,
+)
+
+PATCH = Patch("overlapping jit traces losing their submodules")
+
+PATCH.step("torch.jit._trace")(per_thread({"_trace_module_map": (None, (2, 4))}))

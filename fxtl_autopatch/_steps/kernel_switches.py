@@ -1,0 +1,18 @@
+"""Turns a context manager that chooses kernels into a Choice of `_torch/kernel_choices.py`."""
+
+from fxtl_autopatch._rewrite.edits import substitute, surround, within
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._torch import kernel_choices
+
+THROUGH_BINDINGS = substitute("torch._C", "torch.backends.cuda", by="_fxtl_bindings")
+
+
+def as_a_choice(target: Target, generator: str, *, by_user: bool = True) -> None:
+    target.edit(
+        generator,
+        surround("yield", by="with _fxtl_choice.body(): BODY"),
+        within(f"_fxtl_choosing(by_user={by_user}) as _fxtl_choice"),
+        choosing=kernel_choices.choosing,
+        bindings=kernel_choices.BINDINGS,
+    )
+    target.count(kernel_choices.overlaps)
