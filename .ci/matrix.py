@@ -67,7 +67,12 @@ def main(argv: list[str]) -> int:
         )
         files = [folder / f"{version}.json" for version in BUILDS]
         if all(map(Path.exists, files)):
-            table = version_table.render([json.loads(file.read_text()) for file in files])
+            columns = [json.loads(file.read_text()) for file in files]
+            races = columns[0]["races"]
+            if idle := [n for n in races if all(c["races"][n] != "fault" for c in columns)]:
+                print(f"stock PyTorch passes these races on every version: {', '.join(idle)}")
+                return 1
+            table = version_table.render(columns)
             (ROOT / "docs" / "versions.md").write_text(table, encoding="utf-8")
     if failed := [version for version, ok in zip(versions, passed, strict=True) if not ok]:
         print(f"failed on torch {', '.join(failed)}")

@@ -27,7 +27,17 @@ __all__ = [
 
 _YES = ("1", "true", "yes", "on")
 _PADDING = " \t\r\n'\""
-_WATCHED = ("torch", "transformers.", "diffusers.", "accelerate.", "peft.", "triton.")
+_WATCHED = (
+    "torch",
+    "transformers.",
+    "diffusers.",
+    "accelerate.",
+    "peft.",
+    "triton.",
+    "lightning.",
+    "lightning_fabric.",
+    "pytorch_lightning.",
+)
 # These matter only in a process that has torch.
 _THREAD_POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio.to_thread")
 _INSTRUMENTING = ("typeguard", "jaxtyping", "_pytest")

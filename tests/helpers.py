@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from fxtl_autopatch._patches import PATCHES
+
 ROOT = Path(__file__).resolve().parent.parent
 TIMEOUT = 600
 TORCH = tuple(map(int, version("torch").split(".")[:2]))
-FOR_LIBRARIES = {"model_loading", "accelerate_state", "peft_requests"}
+FOR_LIBRARIES = {name for name, patch in PATCHES.items() if patch.area == "libraries"}
 
 needs_stand_in = pytest.mark.skipif(TORCH < (2, 6), reason="the stand-in device needs torch 2.6")
 needs_transformers = pytest.mark.skipif(TORCH < (2, 6), reason="transformers needs torch 2.6")

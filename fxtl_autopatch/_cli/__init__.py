@@ -10,7 +10,7 @@ from .environment import package_version
 _SETTINGS = """\
 environment variables:
   FXTL_DISABLE=1          turn everything off
-  FXTL_DISABLE=name,name  turn off those patches, and any that need them
+  FXTL_DISABLE=name,name  turn off those patches or areas, and what needs them
   FXTL_ENABLE=name,name   turn on those opt-in patches, or `all`
   FXTL_RACES=raise|off    what to do, rather than warn, if a race happens
   FXTL_REPORT=summary|1   at exit, print what was prevented, in words or JSON
@@ -40,6 +40,10 @@ def _parser() -> argparse.ArgumentParser:
         report.add_argument(
             "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
         )
+    for report in (parser, reports[0]):
+        report.add_argument(
+            "--verbose", action="store_true", default=argparse.SUPPRESS, help="list each patch"
+        )
     reports[1].add_argument(
         "--device", choices=("cpu", "cuda"), default="cpu", help="cuda adds the races on a GPU"
     )
@@ -66,4 +70,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return diff.main(options.patches)
     if options.command == "check":
         return check.main(as_json=as_json, device=options.device, only=options.only)
-    return status.main(as_json=as_json)
+    return status.main(as_json=as_json, verbose=getattr(options, "verbose", False))

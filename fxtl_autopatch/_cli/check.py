@@ -14,15 +14,16 @@ from queue import SimpleQueue
 from typing import Any
 
 from .. import _races, status
+from .._patches import AREAS, PATCHES
 from .._races import ON_DEVICE, Row
-from .._runtime.settings import patch_names
+from .._runtime.settings import no_such_patch, patch_names, with_areas
 from .environment import find_pth, package_version, why_not_loaded
 from .text import show
 
 _WORDS = {"ok": "ok", "fault": "FAULT", "skip": "n/a"}
 _STOCK = {"FXTL_DISABLE": "1"}
 # These explain or warn. Stock's silence is no race, so it is left out of the count.
-_NO_RACE = ("nested_trace_note", "race_warnings")
+_NO_RACE = ("nested_trace_note", "race_warnings", "shared_seeds")
 _LIST_GPUS = """
 import json, torch
 print(json.dumps([torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]))
@@ -71,11 +72,27 @@ def _gpus() -> list[str]:
     return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else []
 
 
+def _why_no_fault(patch: str, stock: Row, patched: Row) -> str:
+    """In brackets, why this row shows no fault on stock. The reason is the one of `status`."""
+    if patched.get("state") == "not_needed":
+        return f"(not needed: {patched['reason']})"
+    if skipped := [row["detail"] for row in (patched, stock) if row["result"] == "skip"]:
+        return f"({skipped[0]})"
+    if patched["scenario"] in ON_DEVICE:
+        return f"({patched['detail'] or 'these threads run freely, and did not collide'})"
+    is_support = PATCHES[patch].area == "support"
+    return "(it mends what other patches would break)" if is_support else "(no fault this time)"
+
+
 def _print_row(patch: str, stock: Row, patched: Row) -> None:
     """A fault is printed in full, for a bug report."""
     detail = next((row["detail"] for row in (patched, stock) if row["result"] == "fault"), "")
+    if "skip" in (stock["result"], patched["result"]) or not detail:
+        detail = detail if patched["result"] == "fault" else _why_no_fault(patch, stock, patched)
     if patched["scenario"] in ON_DEVICE:
         print(f"\n{patched['scenario']}")
+        if patched["result"] == "ok" and patched["detail"] not in detail:
+            detail += f" ({patched['detail']})"
     show(f"{patch:23}{_WORDS[stock['result']]:7}{_WORDS[patched['result']]}", detail, 39)
     if patched["result"] == "fault":
         print(patched.get("traceback", ""), flush=True)
@@ -86,10 +103,12 @@ def _choose(only: Sequence[str], *, on_gpus: bool) -> tuple[list[str], list[str]
     patches, races = list(status()), list(ON_DEVICE) * on_gpus
     if not only:
         return patches, races
-    names = patch_names(" ".join(only))
-    if unknown := [name for name in names if name not in (*patches, *races)]:
-        known = ", ".join([*patches, *races])
-        raise ValueError(f"--only names no such race: {', '.join(unknown)}. There are: {known}.")
+    named = patch_names(" ".join(only))
+    if unknown := [name for name in named if name not in (*AREAS, *patches, *races)]:
+        if unknown[0] in PATCHES or unknown[0] in ON_DEVICE:
+            raise ValueError(f"--only: {unknown[0]} needs FXTL_ENABLE, or --device cuda")
+        raise ValueError(f"--only: {no_such_patch(unknown[0], races)}")
+    names = with_areas(named)
     races = [race for race in races if race in names or ON_DEVICE[race] in names]
     return [patch for patch in patches if patch in names], races
 

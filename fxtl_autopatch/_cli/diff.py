@@ -31,10 +31,9 @@ def main(words: list[str]) -> int:
         return 1
     from .._runtime import apply, settings
 
-    names = settings.patch_names(" ".join(words))
+    names = settings.with_areas(settings.patch_names(" ".join(words)))
     if unknown := [name for name in names if name not in PATCHES]:
-        known = f"The patches are: {', '.join(PATCHES)}."
-        print(f"fxtl-autopatch diff: no such patch: {', '.join(unknown)}. {known}", file=sys.stderr)
+        print(f"fxtl-autopatch diff: {settings.no_such_patch(unknown[0])}", file=sys.stderr)
         return 2
     try:
         fxtl_autopatch.assert_active()

@@ -4,14 +4,20 @@ import importlib
 import json
 import platform
 import warnings
+from collections import Counter
 from typing import Any
 
 import fxtl_autopatch
 
-from .._patches import PATCHES
+from .._patches import AREAS, PATCHES
 from .._runtime.report import why_off
 from .environment import find_pth, package_version, why_not_loaded
 from .text import show
+
+_STILL_SHARED = (
+    "Python's and NumPy's global generators; plain settings, such as set_num_threads; the kernel "
+    "that an open sdpa_kernel() or flags() block has chosen; your own objects."
+)
 
 
 def _import_torch() -> tuple[str, str] | None:
@@ -28,12 +34,21 @@ def _import_torch() -> tuple[str, str] | None:
     return None
 
 
+def _by_area(names: list[str], patches: dict[str, dict[str, str]]) -> str:
+    """These patches, with an area's name in place of all of its own."""
+    rest = {PATCHES[name].area for name in patches if name not in names}
+    words = (name if PATCHES[name].area in rest else PATCHES[name].area for name in names)
+    return ", ".join(dict.fromkeys(words))
+
+
 def _patch_problems(patches: dict[str, dict[str, str]]) -> list[tuple[str, str]]:
     problems = []
     if disabled := [name for name, patch in patches.items() if patch["state"] == "disabled"]:
-        problems.append((f"FXTL_DISABLE turns off {', '.join(disabled)}", "unset FXTL_DISABLE"))
+        problems.append(
+            (f"FXTL_DISABLE turns off {_by_area(disabled, patches)}", "unset FXTL_DISABLE")
+        )
     if failed := [name for name, patch in patches.items() if patch["state"] == "failed"]:
-        cure = "see the reasons above; upgrade fxtl-autopatch, or use a torch that it supports"
+        cure = "see the reasons below; upgrade fxtl-autopatch, or use a torch that it supports"
         problems.append((f"these patches cannot apply: {', '.join(failed)}", cure))
     if pending := [name for name, patch in patches.items() if patch["state"] == "pending"]:
         cause = f"modules were imported past the finder, leaving out {', '.join(pending)}"
@@ -64,27 +79,49 @@ def gather() -> dict[str, Any]:
     }
 
 
-def main(*, as_json: bool) -> int:
+def _areas(patches: dict[str, dict[str, str]]) -> None:
+    for area in AREAS:
+        states = Counter(p["state"] for name, p in patches.items() if PATCHES[name].area == area)
+        counts = [f"{count} {state.replace('_', ' ')}" for state, count in sorted(states.items())]
+        show(area, ", ".join(counts), 13)
+
+
+def _each_patch(patches: dict[str, dict[str, str]]) -> None:
+    for name, patch in patches.items():
+        show(f"{name:22}{patch['state'].replace('_', ' ')}", patch["prevents"], 35)
+        if patch["reason"]:
+            show("", f"({patch['reason']})", 35)
+
+
+def main(*, as_json: bool, verbose: bool = False) -> int:
     report = gather()
     if as_json:
         print(json.dumps(report, indent=2))
         return int(not report["protected"])
-    for name in ("python", "torch", "fxtl_autopatch"):
-        show(name, report[name] or "not installed", 16)
-    pth = report["pth"]
-    installed = "installed" if pth["path"] else "not installed"
-    show(".pth", f"{installed}, {'ran' if pth['ran'] else 'did not run'}", 16)
-    print(f"\n{'PATCH':22}{'STATE':13}PREVENTS")
-    for name, patch in report["patches"].items():
-        show(f"{name:22}{patch['state'].replace('_', ' ')}", patch["prevents"], 35)
-        if patch["reason"]:
-            show("", f"({patch['reason']})", 35)
-    if off := {name: patch for name, patch in report["opt_in"].items() if not patch["enabled"]}:
-        print("\nOpt-in, with FXTL_ENABLE=name,name:")
-    for name, patch in off.items():
-        show(f"{name:22}off", patch["prevents"], 35)
-    print("\nProtected." if report["protected"] else "\nNOT protected.")
+    print("Protected." if report["protected"] else "NOT protected.")
     for problem in report["problems"]:
         show("Cause:", problem["cause"], 7)
         show("Cure:", problem["cure"], 7)
+    names = ("python", "torch", "fxtl_autopatch")
+    pth, patches = report["pth"], report["patches"]
+    installed = "installed" if pth["path"] else "not installed"
+    facts = ", ".join(f"{name} {report[name] or 'not installed'}" for name in names)
+    show("", f"{facts}; .pth {installed}, {'ran' if pth['ran'] else 'did not run'}", 0)
+    print()
+    _areas(patches)
+    misfits = {
+        name: patch
+        for name, patch in patches.items()
+        if patch["state"] == "failed" or "stands aside" in patch["reason"]
+    }
+    if shown := patches if verbose else misfits:
+        print(f"\n{'PATCH':22}{'STATE':13}PREVENTS")
+        _each_patch(shown)
+    for name, patch in report["opt_in"].items() if verbose else ():
+        if not patch["enabled"]:
+            show(f"{name:22}off", f"{patch['prevents']} (opt-in, with FXTL_ENABLE)", 35)
+    print()
+    show("Still shared:", _STILL_SHARED, 14)
+    if not verbose:
+        print("`fxtl-autopatch status --verbose` lists each patch.")
     return int(not report["protected"])

@@ -4,6 +4,7 @@
     python -m fxtl_autopatch._races --device=cuda NAME
 
 The name of a patch stands for its race in `check`. `+module` imports further scenarios.
+With `--cold`, each starts in an interpreter that has only imported.
 """
 
 import faulthandler
@@ -21,13 +22,13 @@ import torch
 from .. import PatchError, assert_active, status
 from .._patches import PATCHES
 from . import TAG
-from .harness import SCENARIOS, TIMEOUT, Fault, Skip
+from .harness import SCENARIOS, TIMEOUT, Fault, Skip, remarks
 
 
 def _say(name: str, result: str, detail: str, trace: str = "") -> None:
     patch = SCENARIOS[name].patch
-    state = status().get(patch, {}).get("state", "")
-    row = {"scenario": name, "patch": patch, "state": state, "result": result, "detail": detail}
+    row = {"scenario": name, "patch": patch, "state": "", "result": result, "detail": detail}
+    row |= status().get(patch, {})
     row |= {"traceback": trace, "fault": SCENARIOS[name].fault}
     print(f"\n{TAG}{json.dumps(row)}", flush=True)
 
@@ -35,7 +36,7 @@ def _say(name: str, result: str, detail: str, trace: str = "") -> None:
 def _run_here(name: str) -> None:
     faulthandler.dump_traceback_later(3 * TIMEOUT, exit=True)
     try:
-        _say(name, "ok", str(SCENARIOS[name].run() or ""))
+        _say(name, "ok", str(SCENARIOS[name].run() or "; ".join(remarks)))
     except Skip as reason:
         _say(name, "skip", str(reason))
     except BaseException as error:
@@ -59,7 +60,7 @@ def _run_apart(name: str, options: list[str]) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def _warm_up() -> None:
+def _warm_up(*, runs_torch: bool) -> None:
     """Get the lazy imports done once, and not in every fork."""
     from .work import Net, X
 
@@ -68,6 +69,8 @@ def _warm_up() -> None:
         assert_active()
     except PatchError:
         pass  # the scenarios will show what that costs
+    if not runs_torch:
+        return
     with torch.no_grad():  # autograd cannot be used on both sides of a fork
         torch.compile(Net(), backend="aot_eager")(X)
     torch.export.export(Net(), (X,), strict=False)
@@ -92,7 +95,7 @@ def main(arguments: list[str]) -> None:
     first = {scenario.patch: name for name, scenario in reversed(SCENARIOS.items())}
     names = [first.get(argument, argument) for argument in arguments]
     faulthandler.dump_traceback_later(10 * TIMEOUT, exit=True)
-    _warm_up()
+    _warm_up(runs_torch="--cold" not in arguments)
     faulthandler.cancel_dump_traceback_later()
     for name in filter(SCENARIOS.__contains__, names):
         if "--here" in arguments:

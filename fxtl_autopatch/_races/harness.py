@@ -28,6 +28,7 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS: dict[str, Scenario] = {}
+remarks: set[str] = set()  # on what the running scenario could not judge
 
 
 def scenario(patch: str, fault: str = "", *, name: str = "") -> Callable[[W], W]:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from . import harness
 from .harness import TIMEOUT, Counting, Skip, Worker, expect, need, scenario
 
 THREADS = 3
@@ -70,6 +71,9 @@ def kernels_compute() -> bool:
 
 
 def close(got: Any, wanted: Any, tolerance: float = 1e-3) -> bool:
+    """Where kernels compute nothing this cannot fail, and the race's result says so."""
+    if not kernels_compute():
+        harness.remarks.add("values not judged: this GPU's kernels compute nothing")
     return not kernels_compute() or torch.allclose(got.cpu(), wanted.cpu(), tolerance, tolerance)
 
 

@@ -69,9 +69,12 @@ def assert_active(*patches: str) -> None:
 
     apply.import_targets()
     apply.raise_failures()
-    for name in settings.patch_names(" ".join(patches)):
+    named = settings.patch_names(" ".join(patches))
+    for name in settings.with_areas(named):
+        if name not in named and name not in apply.WANTED:  # it is opt-in, in an area that is named
+            continue
         if name not in PATCHES:
-            problem = f"there is no such patch. The patches are: {', '.join(PATCHES)}."
+            problem = settings.no_such_patch(name)
         elif name in settings.DISABLED or apply.outcome(name)[0] == "disabled":
             problem = (
                 f"FXTL_DISABLE turns it off ({apply.outcome(name)[1] or 'it is named there'})."

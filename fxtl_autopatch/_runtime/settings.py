@@ -4,10 +4,11 @@ import atexit
 import os
 import re
 import sys
+from collections.abc import Iterable
 
 from .. import _PADDING, _YES
 from .._errors import warn
-from .._patches import PATCHES
+from .._patches import AREAS, PATCHES
 
 _NO = ("", "0", "false", "no", "off")
 _VARIABLES = ("DISABLE", "ENABLE", "STRICT", "DEBUG", "RACES", "REPORT")
@@ -30,15 +31,28 @@ def patch_names(text: str) -> list[str]:
     return re.findall(r"[^\s,;'\"]+", text.lower().replace("-", "_"))
 
 
+def with_areas(words: list[str]) -> list[str]:
+    """An area stands for all of its patches."""
+    in_area = {area: [n for n in PATCHES if PATCHES[n].area == area] for area in AREAS}
+    return [name for word in words for name in in_area.get(word, [word])]
+
+
+def no_such_patch(word: str, others: Iterable[str] = ()) -> str:
+    from difflib import get_close_matches
+
+    (nearest,) = get_close_matches(word, [*AREAS, *PATCHES, *others], n=1, cutoff=0)
+    return f"there is no patch or area called {word!r}. Did you mean {nearest}?"
+
+
 def _patches(variable: str) -> frozenset[str]:
     words = [] if _text(variable) in _NO else patch_names(_text(variable))
-    if "all" in words and variable == "FXTL_ENABLE":
-        words = [*OPT_IN, *(word for word in words if word != "all")]
-    if unknown := [word for word in words if word not in PATCHES]:
-        warn(
-            f"{variable} names no such patch: {', '.join(unknown)}. "
-            f"The patches are: {', '.join(PATCHES)}."
-        )
+    if variable == "FXTL_ENABLE":
+        # An opt-in patch changes a right program's results, so no area's name turns one on.
+        named = [*words, *OPT_IN * ("all" in words)]
+        words = [w for w in with_areas(named) if w != "all" and (w in named or w not in OPT_IN)]
+    for word in (words := with_areas(words)):
+        if word not in PATCHES:
+            warn(f"{variable}: {no_such_patch(word)}")
     return frozenset(words).intersection(PATCHES)
 
 

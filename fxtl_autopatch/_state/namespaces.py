@@ -4,7 +4,8 @@ import builtins
 import functools
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -91,8 +92,22 @@ class _View:
         raise NotImplementedError
 
 
-class ByProperty(_View):
+class _ByProperty(_View):
     """The module's class gets properties, so other threads never see anything but the original."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        vars(self)["_watchers"] = []
+
+    @contextmanager
+    def watched_by(self, watcher: Callable[[str, Any], None]) -> Iterator[None]:
+        """Tell the watcher the name and the value of each attribute that any thread looks up."""
+        try:
+            self._watchers.append(watcher)
+            with shared_changes.holding(self, functools.partial(self._prepare, "")):
+                yield
+        finally:
+            self._watchers.remove(watcher)
 
     def _key(self, name: str) -> Any:
         return self
@@ -107,6 +122,8 @@ def _with_properties(view: _View) -> type:
         def get(module: ModuleType) -> Any:
             if name not in vars(module):
                 raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+            for watcher in view._watchers[:]:
+                watcher(name, vars(module)[name])
             return getattr(view, name)
 
         return property(
@@ -168,5 +185,10 @@ def view_of(owner: Any) -> Any:
     return _ByDispatcher(owner)
 
 
+@functools.cache
+def properties_of(module: ModuleType) -> Any:
+    return _ByProperty(module)
+
+
 BUILTINS = view_of(builtins)
-MATH: Any = ByProperty(math)
+MATH = properties_of(math)

@@ -1,21 +1,40 @@
-"""TrainingArguments passes its precision and its compiler to accelerate in `os.environ`."""
+"""Libraries pass a job's settings to themselves in `os.environ`, where another job overwrites them.
+
+TrainingArguments does so with its precision and its compiler, and Lightning with its seed. In the
+functions that write and read those variables, `os.environ` is replaced by an object that gives each
+job what it, or a job that it works for, has put there. The real variable is still set, for children.
+"""
 
 import os
-import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
+from fxtl_autopatch._rewrite.edits import substitute
+from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
-from fxtl_autopatch._state.slots import Slot
-from fxtl_autopatch._state.threads import owner
+from fxtl_autopatch._state.helpers import Listener
+from fxtl_autopatch._state.jobs import MAIN, Job
+from fxtl_autopatch._state.threads import current_job
+from fxtl_autopatch._steps.patch import Step
+
+_PREFIXES = ("ACCELERATE_", "PL_")
 
 
-class _Environment:
-    """Takes the place of `os.environ`, and hides what another running thread has put there."""
+class _Variable(NamedTuple):
+    """A key in `Job.own`."""
 
+    name: str
+
+
+class _Write(NamedTuple):
+    job: Any  # weakly
+    value: str | None
+    before: str | None  # what it was before any running job had set it
+
+
+class _Environment(Listener):
     def __init__(self) -> None:
-        self._own = Slot({})
-        self._latest: dict[str, tuple[weakref.ref[Any], str, str | None]] = {}
+        self._latest: dict[str, _Write] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(os.environ, name)
@@ -28,26 +47,45 @@ class _Environment:
 
     def __setitem__(self, name: str, value: str) -> None:
         with shared_changes.lock:
-            if name.startswith("ACCELERATE_") and (thread := owner()) is not None:
-                before = self._before_others(name)
-                self._latest[name] = weakref.ref(thread), value, before
-                self._own.set(self._own.get() | {name: value})
+            if name.startswith(_PREFIXES):
+                job = current_job()
+                self._latest[name] = _Write(weakref.ref(job), value, self._before_others(name))
+                job.own[_Variable(name)] = value
             os.environ[name] = value
 
     def _before_others(self, name: str) -> str | None:
-        actual = os.environ.get(name)
-        writer, value, before = self._latest.get(name, (lambda: None, None, None))
-        thread = writer()
-        is_running = (
-            thread is not None and thread is not threading.main_thread() and thread.is_alive()
-        )
-        return before if is_running and value == actual else actual
+        actual, write = os.environ.get(name), self._latest.get(name)
+        if write is None or write.value != actual:
+            return actual
+        job = write.job()
+        return actual if job is None or job is MAIN or job.has_ended() else write.before
 
     def get(self, name: str, default: Any = None) -> Any:
         with shared_changes.lock:
-            is_ours = name in self._latest and self._latest[name][1] == os.environ.get(name)
-            value = (is_ours and self._own.get().get(name)) or self._before_others(name)
+            value = self._before_others(name)
+            # If the program has set the variable itself since, that holds for every job.
+            if name in self._latest and self._latest[name].value == os.environ.get(name):
+                key = _Variable(name)
+                value = next((j.own[key] for j in current_job().line() if key in j.own), value)
         return default if value is None else value
 
+    def waited_for(self, helper: Job) -> None:
+        """As on stock, whoever waits for a helper goes on with what the helper has set."""
+        for key, value in () if helper.was_awaited else helper.own.copy().items():
+            if type(key) is _Variable:
+                current_job().own[key] = value
 
-ENVIRONMENT = _Environment()
+
+_ENVIRONMENT = _Environment()
+
+
+def own_environment(*functions: str, through: str = "os.environ") -> Step:
+    """A step for functions that reach such a variable through `os.environ`, or `os.getenv`."""
+    own = "_fxtl_environment" if through == "os.environ" else "_fxtl_environment.get"
+
+    def step(target: Target) -> None:
+        for function in functions:
+            target.edit(function, substitute(through, by=own), environment=_ENVIRONMENT)
+        target.listen(_ENVIRONMENT)
+
+    return step

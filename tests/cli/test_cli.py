@@ -16,7 +16,7 @@ from helpers import PROBE, TIMEOUT, cli, environment, python, run, uv
 import fxtl_autopatch
 from fxtl_autopatch._cli import check
 from fxtl_autopatch._cli.environment import why_not_loaded
-from fxtl_autopatch._patches import PATCHES
+from fxtl_autopatch._patches import AREAS, PATCHES
 
 pytestmark = pytest.mark.once
 BY_DEFAULT = [name for name, patch in PATCHES.items() if not patch.opt_in]
@@ -37,16 +37,32 @@ def test_bad_arguments(arguments):
     assert "error:" in cli(*arguments, status=2).stderr
 
 
-def test_status_is_the_default_and_lists_every_patch():
+def test_status_is_the_default_and_fits_a_screen():
     done = cli()
-    assert fits(done) and done.stdout.endswith("\nProtected.\n")
-    assert "installed, ran" in done.stdout
-    assert all(f"\n{name} " in done.stdout for name in PATCHES)
+    assert fits(done) and done.stdout.startswith("Protected.\n") and done.stdout.count("\n") <= 24
+    assert "installed, ran" in " ".join(done.stdout.split()) and "Still shared" in done.stdout
+    assert all(f"\n{area} " in done.stdout for area in AREAS)
+
+
+def test_verbose_status_lists_every_patch():
+    done = cli("status", "--verbose")
+    assert fits(done) and all(f"\n{name} " in done.stdout for name in PATCHES)
+
+
+def test_check_says_why_stock_passes_as_status_does():
+    patches = json.loads(cli("status", "--json").stdout)["patches"]
+    name = next(name for name, patch in patches.items() if patch["state"] == "not_needed")
+    said = " ".join(cli("check", "--only", name, "autograd_threads").stdout.split())
+    assert f"(not needed: {patches[name]['reason']})" in said and "(it mends what" in said
 
 
 @pytest.mark.parametrize(
     ("value", "cause"),
-    [("1", "FXTL_DISABLE=1 is set"), ("node_meta", "FXTL_DISABLE turns off node_meta")],
+    [
+        ("1", "FXTL_DISABLE=1 is set"),
+        ("loading,node_meta", "FXTL_DISABLE turns off node_meta, loading"),
+        ("node_meta", "FXTL_DISABLE turns off node_meta"),
+    ],
 )
 def test_status_when_disabled(value, cause):
     report = json.loads(cli("status", "--json", status=1, FXTL_DISABLE=value).stdout)
@@ -97,7 +113,9 @@ def test_check_fails_when_disabled():
 def test_check_of_some_races_alone():
     report = json.loads(cli("check", "--json", "--only", "FX-Patcher", "node_meta").stdout)
     assert [race["patch"] for race in report["races"]] == ["fx_patcher", "node_meta"]
-    assert "no such race: nonsense" in cli("check", "--only", "nonsense", status=2).stderr
+    assert (
+        "no patch or area called 'nonsense'" in cli("check", "--only", "nonsense", status=2).stderr
+    )
 
 
 def test_check_for_a_gpu_without_one_says_so():
@@ -141,7 +159,7 @@ def test_diff_of_one_patch():
     shown = cli("diff", "Node-Meta", "thread_seeds").stdout
     assert set(re.findall(r"^\+\+\+ .* \((\w+)\)$", shown, re.MULTILINE)) == {"node_meta"}
     assert "thread_seeds has changed nothing" in shown
-    assert "no such patch: nonsense" in cli("diff", "nonsense", status=2).stderr
+    assert "no patch or area called 'nonsense'" in cli("diff", "nonsense", status=2).stderr
     assert "FXTL_DISABLE is set" in cli("diff", status=1, FXTL_DISABLE=1).stderr
 
 

@@ -198,7 +198,7 @@ def compiled_checkpoint_on_a_shared_gpu():
     expect(forward == backward == lent == alone, "backward used another dropout mask")
 
 
-@scenario("random_streams")
+@scenario("(unharmed)")
 def checkpoint_that_seeds_beside_an_idle_thread():
     """It also draws past every patch, as a C++ extension does."""
     device, places = devices()[0], []
@@ -224,7 +224,7 @@ def checkpoint_that_seeds_beside_an_idle_thread():
     expect(places == [(3, 12), (5, 4), (3, 12), (5, 4), (5, 8)] * 2, f"it drew at {places}")
 
 
-@scenario("random_streams")
+@scenario("(unharmed)")
 def lone_thread_seeds_every_gpu():
     torch.cuda.init()
     Worker(lambda: torch.manual_seed(7)).result()
@@ -232,7 +232,7 @@ def lone_thread_seeds_every_gpu():
     expect(seeds == {7}, "a GPU was left out")
 
 
-@scenario("parallel_compiles")
+@scenario("(unharmed)")
 def triton_kernels_are_built_while_the_next_thread_traces():
     empty = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=empty.name, TRITON_CACHE_DIR=empty.name)

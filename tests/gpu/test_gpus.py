@@ -47,6 +47,8 @@ def test_check_passes_with_several_gpus(on_gpus):
     done = cli("check", "--json", "--device=cuda", "--only", *QUICK, status=None, **on_gpus)
     races = json.loads(done.stdout)["races"]
     assert [race for race in races if race["patched"]["result"] != "ok"] == []
+    judged = [race["patched"]["detail"] for race in races if race["scenario"] == QUICK[0]]
+    assert judged == ["values not judged: this GPU's kernels compute nothing" if on_gpus else ""]
     on_stock = {race["patch"] for race in races if race["stock"]["result"] == "fault"}
     assert on_stock >= {"random_state", "random_streams", "recompile_limits", "current_gpu"}
 

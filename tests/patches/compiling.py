@@ -45,7 +45,7 @@ def first_backward_during_compile() -> None:
     expect_healthy()
 
 
-@scenario("lazy_backward")
+@scenario("(unharmed)")
 def warm_backward_during_compile() -> None:
     compiled, gate = torch.compile(lambda t: t.cos().sum(), backend="aot_eager"), Gate()
 
@@ -56,7 +56,7 @@ def warm_backward_during_compile() -> None:
     during(gate, work.backend(gate), step)
 
 
-@scenario("duplicate_compiles")
+@scenario("(unharmed)")
 def waiting_thread_keeps_its_own_backend_and_mode() -> None:
     def function(t: Any) -> Any:
         return t.sin()
@@ -235,7 +235,7 @@ def _lower(first_pass=_stop_lowering):
         return True
 
 
-@scenario("inductor_lowering")
+@scenario("(unharmed)")
 def backend_waits_for_a_helper_that_runs_inductor():
     def backend(graph, inputs):
         helper = Worker(_lower)
@@ -245,7 +245,7 @@ def backend_waits_for_a_helper_that_runs_inductor():
     torch.compile(lambda t: t + 1, backend=backend)(X)
 
 
-@scenario("inductor_lowering")
+@scenario("(unharmed)")
 def pass_waits_for_a_helper_that_runs_inductor():
     def first_pass(graph):
         with ThreadPoolExecutor(1) as pool:
@@ -268,7 +268,7 @@ def backend_waits_for_a_first_backward():
     torch.compile(lambda t: t + 1, backend=backend)(X)
 
 
-@scenario("duplicate_compiles")
+@scenario("(unharmed)")
 def invalidated_graph_is_not_reused():
     """A new class often gets the address of one that was just freed, and guards go by address."""
     counting = Counting()
@@ -292,7 +292,7 @@ def both_threads_set_determinism():
     expect(torch.get_deterministic_debug_mode() == 1, "the other thread's setting was undone")
 
 
-@scenario("parallel_compiles")
+@scenario("(unharmed)")
 def failed_build_raises_in_the_call_that_compiled():
     def fail():
         raise OSError("the compiler is missing")
@@ -308,7 +308,7 @@ def failed_build_raises_in_the_call_that_compiled():
     expect("the compiler is missing" in str(first.error), "the error does not name its cause")
 
 
-@scenario("parallel_compiles")
+@scenario("(unharmed)")
 def failed_build_under_suppress_errors_runs_eagerly():
     gate, torch._dynamo.config.suppress_errors = Gate(), True
     building = building_slowly(gate, lambda: 1 / 0)

@@ -3,6 +3,7 @@
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy
 import torch
@@ -15,6 +16,7 @@ from fxtl_autopatch._races.harness import (
     Worker,
     during,
     expect,
+    need,
     scenario,
     start,
     wait,
@@ -35,12 +37,43 @@ torch.Tensor(2, 3).zero_(); torch.Tensor([0.1]); torch.Tensor(); torch.FloatTens
 nn.LayerNorm(2).weight; nn.BatchNorm1d(2).running_var
 torch.zeros(1, dtype=torch.get_default_dtype())
 torch.zeros(1).to(torch.empty(1, device="meta").dtype); in_helper(lambda: torch.tensor([0.1]))
+torch.tensor(torch.finfo().bits); torch.ones(1, dtype=torch.result_type(whole, 0.5))
+torch.special.expit(whole - 1001); torch.ops.aten.div(whole, 3); torch.ops.aten.div.Tensor(whole, 3)
+whole > 1000.5; torch.distributions.Normal(0.1, 1).mean; torch.fft.fftfreq(5); encoded()
 torch.compile(compiled, backend="aot_eager", fullgraph=True)(whole)
 """
 
 
 def compiled(whole):
     return whole / 7 + torch.ones(3) + torch.tensor(0.5) + whole.to(torch.get_default_dtype())
+
+
+def encoded():
+    """Takes nn.Transformer's fast path, which gives zeros where it pads."""
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder, padding = nn.TransformerEncoder(layer, 1).eval(), torch.arange(4)[None] > 1
+    with torch.no_grad():
+        return encoder(torch.ones(1, 4, 8), src_key_padding_mask=padding)[0, 2:] == 0
+
+
+def every_operator():
+    """The dtype and the values that each of torch's functions gives for whole numbers."""
+    whole, found = torch.arange(1001, 1005).reshape(2, 2), {}
+    skipped = ("empty", "rand", "set_", "from_", "sparse", "quant", "nest", "get_", "as_str")
+    for space in (torch, torch.special, torch.fft, torch.linalg, torch.Tensor):
+        for function in torch.overrides.get_overridable_functions().get(space, ()):
+            name = getattr(function, "__name__", "")
+            if name.endswith("_") and not name.endswith("__"):
+                continue
+            if any(word in name for word in (*skipped, "__i", "__del", "resize", "ctc", "lstsq")):
+                continue
+            for form, arguments in enumerate([(), (whole + 1,), (0.3,), (0.3j,)]):
+                with suppress(Exception):
+                    value = function(whole.clone(), *arguments)
+                    if type(value) is torch.Tensor:
+                        key = space.__name__, name, form
+                        found[key] = value.dtype, str(value.tolist())
+    return found
 
 
 def evaluate():
@@ -59,7 +92,7 @@ def evaluate():
     return found
 
 
-def _imitation_is_exact(dtype):
+def _imitation_is_exact(dtype, evaluate=evaluate):
     def scoped():
         with default_dtype(dtype):
             gate.stop()
@@ -75,7 +108,9 @@ def _imitation_is_exact(dtype):
     found = worker.result()
     first.opened.set()
     holder.result()
-    wrong = {text: (found[text], wanted[text]) for text in wanted if found[text] != wanted[text]}
+    wrong = {
+        key: (found.get(key), value) for key, value in wanted.items() if found.get(key) != value
+    }
     expect(not wrong, f"the imitation differs: {wrong}")
     expect("__init__" not in vars(torch.Tensor), "the imitation was left in place")
 
@@ -84,6 +119,37 @@ for _dtype in (torch.bfloat16, torch.float64):
     scenario("default_dtype", "another's dtype", name=f"imitation_of_{str(_dtype)[6:]}")(
         lambda dtype=_dtype: _imitation_is_exact(dtype)
     )
+
+
+scenario("default_dtype", "another's dtype", name="imitation_of_every_operator")(
+    lambda: _imitation_is_exact(torch.float64, every_operator)
+)
+
+
+def _makes_ones():
+    return torch.ones(2)
+
+
+@scenario("default_dtype", "another's dtype")
+def torchscript_beside_another_dtype():
+    def call():
+        with default_dtype(torch.float64):
+            gate.stop()
+            try:
+                return str(scripted().dtype)
+            except RuntimeError as error:
+                return str(error)
+
+    def scoped(gate):
+        return inside(lambda: default_dtype(torch.float16))(gate)
+
+    scripted, first, gate = need(torch.jit, "script")(_makes_ones), Gate(), Gate()
+    holder, caller = start(scoped(first), first), start(call, gate)
+    expect(torch.ones(1).dtype == torch.float16, "the first thread got another's dtype")
+    gate.opened.set()
+    expect("Pass dtype=" in caller.result(), "TorchScript silently used the wrong dtype")
+    first.opened.set()
+    holder.result()
 
 
 @scenario("default_dtype", "another's dtype")

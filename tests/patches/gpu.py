@@ -32,7 +32,7 @@ def compiled_call_in_another_thread():
     expect(manager.can_start_new_generation(), "a thread's own call was ignored")
 
 
-@scenario("cuda_graphs")
+@scenario("(unharmed)")
 def worker_follows_the_main_threads_steps():
     torch.compiler.cudagraph_mark_step_begin()
     manager = Worker(tree_manager).result()

@@ -3,6 +3,7 @@
 import multiprocessing
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import nn
@@ -40,7 +41,7 @@ for _make in (tiny_transformer, tiny_diffuser):
     )
 
 
-@scenario("model_loading")
+@scenario("(unharmed)")
 def load_waits_for_a_helpers_load():
     load = loader(tiny_transformer)
 
@@ -54,7 +55,7 @@ def load_waits_for_a_helpers_load():
     expect(found == (torch.float16, torch.float64), "a model has the wrong dtype")
 
 
-@scenario("model_loading")
+@scenario("(unharmed)")
 def helpers_build_empty_layers():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result(TIMEOUT)
@@ -212,6 +213,34 @@ def accelerators_on_one_thread_share_their_state():
 
 
 @scenario("(alone)")
+def worker_trains_with_the_first_of_two_accelerators():
+    make = partial(library("accelerate").Accelerator, cpu=True, gradient_accumulation_steps=2)
+    accelerator, model = make(mixed_precision="bf16"), nn.Linear(1, 1)
+    batches = torch.utils.data.DataLoader(torch.ones(5, 1))
+    model, batches = accelerator.prepare(model, batches)
+    second = make()
+
+    def train():
+        stepped = []
+        for _ in batches:
+            with accelerator.accumulate(model):
+                stepped.append(accelerator.sync_gradients)
+        return stepped
+
+    helpers_precision = Worker(lambda: make().mixed_precision).result()
+    return Worker(train).result(), helpers_precision, second.mixed_precision
+
+
+@scenario("(alone)")
+def compiled_request_with_adapter_names():
+    torch.manual_seed(0)
+    model = with_adapters("first").requires_grad_(False)
+    layers = model.get_base_model()
+    layers.forward = torch.compile(lambda x: layers.layer(x), backend="eager", fullgraph=True)
+    return [model(X, adapter_names=[name, "default"]).tolist() for name in ("first", "default")]
+
+
+@scenario("(alone)")
 def lone_trainer_saves_and_resumes():
     multiprocessing.set_start_method("fork", force=True)  # no worker imports torch anew
     with tempfile.TemporaryDirectory() as folder:
@@ -232,7 +261,7 @@ def overlapping_requests_for_two_adapters():
     expect(all(map(same, answers, wanted)), "a request was answered by another's adapter")
 
 
-@scenario("peft_requests")
+@scenario("(unharmed)")
 def request_hands_its_layer_to_a_helper():
     model = with_adapters("first")
     wanted, layers = model(X, adapter_names=["first"] * 2), model.get_base_model()

@@ -125,7 +125,7 @@ def layer_built_during_pefts_empty_weights():
     expect(swappable() == before, "a function was left swapped")
 
 
-@scenario("safe_globals")
+@scenario("(unharmed)")
 def load_beside_anothers_safe_globals():
     gate, allowing = Gate(), allowing_settings()
     loaded = during(gate, inside(lambda: allowing)(gate), loads_settings)[1]

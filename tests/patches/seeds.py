@@ -63,7 +63,7 @@ def unseeded_threads_differ_and_repeat():
     expect(run(50) == first, "the streams are not reproducible")
 
 
-@scenario("thread_seeds")
+@scenario("(opted in)")
 def generators_modes_and_fakes_are_left_alone():
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):

@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
@@ -125,6 +126,120 @@ def training_during_a_script_export():
     expect(model.training and "training" not in vars(nn.Module), "eval mode stayed")
 
 
+@scenario("export_attributes", f"undone|{FOREIGN_TRACER}")
+def list_edited_during_an_export():
+    """The first thread to edit it is new to torch, and the second is not."""
+    if torch.__version__ < "2.5":
+        raise Skip("this torch does not put attributes back")
+    model = Layers()
+    model.losses, model.best = [1], {"scores": [1]}
+    exporting = at_own_gate(lambda: torch.export.export(model, (X,), strict=False))
+
+    def edit():
+        model.losses.append(2)
+        model.best["scores"].append(2)
+
+    gate = Gate()
+    during(gate, exporting(gate), edit)
+    gate, parked = Gate(), Gate()
+    start(lambda: (model(X), parked.stop()), parked)
+    during(gate, exporting(gate), edit)
+    expect(model.losses == model.best["scores"] == [1, 2, 2], "an edit was undone")
+
+
+@scenario("shared_parameters", "another's weights")
+def newcomer_answers_the_forward_that_waits_for_it():
+    """It has never used torch, and it reads a plain attribute first."""
+    orders, answers, ready = SimpleQueue(), SimpleQueue(), threading.Event()
+
+    def serve():
+        ready.set()
+        orders.get(timeout=TIMEOUT)
+        answers.put((model.gain, model.layer.weight))
+
+    def swap():
+        ready.wait(TIMEOUT)
+        return functional_call(model, {"gain": X, "layer.weight": torch.eye(4)}, ())
+
+    model = Layers()
+    model.gain = torch.zeros(1)
+    model.forward = lambda: (orders.put(True), answers.get(timeout=TIMEOUT))[1]
+    own = model.gain, model.layer.weight
+    Worker(serve)
+    expect(all(a is b for a, b in zip(swap(), own, strict=True)), "it got another's weights")
+
+
+@scenario("(unharmed)")
+def swap_beside_an_idle_thread_keeps_the_models_own_tables():
+    idle_thread()
+    model = Layers()
+    before = vars(model.layer), model.layer._parameters
+    model.forward = lambda: (vars(model.layer), model.layer._parameters)
+    found = *functional_call(model, scaled(model, 2), ()), *model()
+    expect(all(a is b for a, b in zip(found, before * 2, strict=True)), "a table was replaced")
+
+
+@scenario("(alone)")
+def exports_and_swaps_of_layers_that_derive_their_weights():
+    found = []
+    for make in stateful_layers():
+        torch.manual_seed(0)
+        model, x = nn.Sequential(make()), torch.ones(2, 4)
+        with suppress(Exception):  # older versions cannot export each of them
+            found.append(str(torch.export.export(model, (x,), strict=False).graph))
+        found.append(sorted((name, type(v).__name__) for name, v in vars(model[0]).items()))
+        with suppress(Exception):  # and leave fake tensors in some
+            found.append(str((functional_call(model, scaled(model, 2), x), model(x))))
+    return found
+
+
+def stateful_layers():
+    from torch.nn.utils import parametrizations, prune
+
+    return [
+        lambda: nn.LSTM(4, 4),
+        lambda: nn.GRU(4, 4),
+        lambda: prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5),
+        lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+        lambda: parametrizations.spectral_norm(nn.Linear(4, 4)),
+    ]
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small, self.gain = nn.Linear(4, 4), torch.full((4,), 2.0)
+
+    def forward(self, x):
+        return self.small(x) * self.gain
+
+
+@scenario("(alone)")
+def cond_and_fullgraph_inside_a_swap():
+    class Router(Scale):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda t: self.small(t), lambda t: t * self.gain, (x,))
+
+    torch.manual_seed(0)
+    model, three = Scale(), torch.full((4,), 3.0)
+    found = [functional_call(model, {"gain": nn.Parameter(three)}, X), model(X)]
+    model.compile(backend="eager", fullgraph=True)
+    found += [functional_call(model, {"gain": three}, X), model(X)]
+    if torch.__version__ >= "2.6":
+        found.append(torch.export.export(Router(), (X,), strict=False).graph_module.code)
+    return str(found)
+
+
+@scenario("(alone)")
+def overlapping_flags_give_no_warning_that_stock_does_not():
+    """Writing oneDNN's TF32 switch warns, on a build that lacks it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        crossed(inside(torch.backends.mkldnn.flags), inside(torch.backends.mkldnn.flags))
+        torch.backends.mkldnn.enabled = True
+    return sorted({(str(each.message), each.filename) for each in caught})
+
+
 @scenario("(alone)")
 def functional_call_with_helpers_compiles_and_side_effects():
     class Busy(nn.Module):
@@ -155,7 +270,7 @@ def buffer_assigned_during_an_export():
     expect(model.average.item() == 1, "the assignment was undone")
 
 
-@scenario("onnx_export", f".|{LOST_PATCHER}")
+@scenario("onnx_export", f"the other's graph|{LOST_PATCHER}")
 def overlapping_dynamo_exports():
     library("onnxscript")
     from torch.onnx._internal.exporter import _core
@@ -228,7 +343,7 @@ def python_draw_during_a_failed_compile():
     expect(during(gate, compiling, random.random)[1] != random.random(), "a draw was repeated")
 
 
-@scenario("fx_patcher")
+@scenario("(unharmed)")
 def running_server_derives_a_weight():
     orders, answers = SimpleQueue(), SimpleQueue()
 

@@ -73,7 +73,7 @@ def overlapping_stances() -> None:
     expect(not runs_eagerly(), "the stance stuck")
 
 
-@scenario("stance")
+@scenario("(unharmed)")
 def plain_set_stance_is_process_wide() -> None:
     Worker(lambda: _stance("force_eager")).result()
     expect(runs_eagerly(), "a plain call applied only to its own thread")

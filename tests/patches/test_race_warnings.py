@@ -73,6 +73,50 @@ def test_the_report_counts_only_where_threads_meet():
     }
 
 
+COUNTS = """
+import json, logging, fxtl_autopatch, torch
+from whole import everyday_steps as steps
+logging.disable(logging.CRITICAL)
+{}
+print(json.dumps(fxtl_autopatch.report()))
+"""
+ONE_THREAD = """
+import random, lightning, transformers
+from fxtl_autopatch._runtime import apply
+from patches import libraries, trials
+apply.import_targets(libraries=True)
+for number, step in enumerate(dict.fromkeys(steps.STEPS)):
+    if step not in (steps.trace, steps.swap_weights, steps.fork, steps.set_globally):
+        try:  # those start threads or processes, or change what the other steps do
+            step(random.Random(number))
+        except Exception:  # this torch lacks the feature, or the step is about an error
+            pass
+libraries.train(libraries.trainer(libraries.arguments()))
+libraries.with_adapters("first")(steps.torch.ones(2, 4), adapter_names=["first"] * 2)
+trials.lone_trainer_and_tokenizer()
+"""
+TWO_SEEDS = """
+from fxtl_autopatch._patches.random.random_streams import race
+torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+race.seeded_draws_beside_another_thread()
+"""
+
+
+def counts(program):
+    patches = last_json(python(COUNTS.format(program)))["patches"]
+    return {name: patch["prevented"] for name, patch in patches.items()}
+
+
+def test_every_count_stays_0_in_one_thread():
+    found = counts(ONE_THREAD)
+    assert [name for name, count in found.items() if count] == []
+    assert list(found.values()).count(0) > 30
+
+
+def test_a_job_that_compiles_nothing_counts_only_its_own_race():
+    assert [name for name, count in counts(TWO_SEEDS).items() if count] == ["random_streams"]
+
+
 def test_each_process_that_imports_torch_reports():
     code = """
         import multiprocessing

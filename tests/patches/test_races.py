@@ -1,5 +1,6 @@
 """Every scenario, on stock PyTorch and patched. `fxtl-autopatch check` runs a part of this set."""
 
+import functools
 import importlib
 import json
 import os
@@ -12,13 +13,14 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import FOR_LIBRARIES, ROOT, TORCH, environment, needs_stand_in, python
+from patches.neighbours import SETTINGS
 
 from fxtl_autopatch import _races
 from fxtl_autopatch._patches import PATCHES
 from fxtl_autopatch._races.harness import SCENARIOS
 
 FILES = "tracing compiling switches export autograd seeds streams loading gpu alone interruptions"
-FILES += " sharing dtypes rare libraries limits"
+FILES += " sharing dtypes rare libraries trials turns limits company"
 EXTRA = [f"patches.{name}" for name in FILES.split()]
 for module in [*(f"{patch.package}.race" for patch in PATCHES.values()), *EXTRA]:
     importlib.import_module(module)
@@ -35,6 +37,9 @@ GIVE_WAY = {
     "checkpoint_gets_its_mask_from_a_server": "random_streams",
     "functional_call_hands_its_layer_to_a_server": "shared_parameters",
 }
+# Beside the races of patches: what must hold when patched only, with opt-in patches, and on stock
+# too; and the races that remain. Those that are "(alone)" have a test of their own.
+KINDS = ("(fault)", "(opted in)", "(unharmed)", "(limit)")
 NEED_THE_NEWEST = ["sentence_transformers_loaded_side_by_side"]
 # These patches mend faults that the others would bring in.
 MEND_OUR_OWN = {
@@ -52,11 +57,11 @@ def first_race(patch):
     return about(patch)[0]
 
 
-def run_batch(names, modules, variables):
+def run_batch(names, modules, variables, *options):
     with tempfile.TemporaryFile("w+") as errors:
         variables = environment(**{"PYTHONPATH": ROOT / "tests", **variables})
         modules = (f"+{module}" for module in modules)
-        rows = _races.run(*names, *modules, environment=variables, errors=errors)
+        rows = _races.run(*names, *modules, *options, environment=variables, errors=errors)
         found = {row["scenario"]: row for row in rows}
         errors.seek(0)
         assert list(found) == names, errors.read()
@@ -64,34 +69,40 @@ def run_batch(names, modules, variables):
 
 
 def uses_libraries(name):
-    scenario = SCENARIOS[name]
-    return scenario.patch in FOR_LIBRARIES or scenario.run.__module__ == "patches.libraries"
+    scenario = SCENARIOS[name.partition("@")[0]]
+    home = getattr(scenario.run, "func", scenario.run).__module__
+    return scenario.patch in FOR_LIBRARIES or home in ("patches.libraries", "patches.trials")
 
 
-def run_scenarios(names, **variables):
+def run_scenarios(names, *options, **variables):
     found = {}
     if plain := [name for name in names if not uses_libraries(name)]:
-        found |= run_batch(plain, EXTRA, variables)
+        found |= run_batch(plain, EXTRA, variables, *options)
     if others := list(filter(uses_libraries, names)):
-        found |= run_batch(others, [*EXTRA, "patches.preloaded"], variables)
+        found |= run_batch(others, [*EXTRA, "patches.preloaded"], variables, *options)
     return found
 
 
 @pytest.fixture(scope="module")
 def results(stand_in_built):
     def patched_column():
-        by_default = [name for name in SCENARIOS if name not in about(*OPT_IN)]
-        opted_in = run_scenarios(about(*OPT_IN), FXTL_DISABLE="", FXTL_ENABLE=",".join(OPT_IN))
+        opting_in = about(*OPT_IN, "(opted in)")
+        by_default = [n for n in about(*PATCHES, *KINDS) if n not in opting_in]
+        opted_in = run_scenarios(opting_in, FXTL_DISABLE="", FXTL_ENABLE=",".join(OPT_IN))
         return run_scenarios(by_default, FXTL_DISABLE="") | opted_in
 
     with ThreadPoolExecutor(2) as pool:
         patched = pool.submit(patched_column)
-        stock = pool.submit(run_scenarios, about(*PATCHES, "(alone)", "(limit)"), FXTL_DISABLE="1")
+        stock = pool.submit(
+            run_scenarios, about(*PATCHES, "(unharmed)", "(limit)"), FXTL_DISABLE="1"
+        )
     if path := os.environ.get("MATRIX_RESULTS"):
         table = {"torch": torch.__version__, "python": sys.version.split()[0], "patches": {}}
         for patch in PATCHES:
             rows = [column.result()[first_race(patch)] for column in (stock, patched)]
             table["patches"][patch] = [rows[1]["state"], *(row["result"] for row in rows)]
+        races = {name: stock.result()[name]["result"] for name in about(*PATCHES)}
+        table["races"] = {n: r for n, r in races.items() if SCENARIOS[n].patch not in MEND_OUR_OWN}
         Path(path).write_text(json.dumps(table))
     return {"stock": stock.result(), "patched": patched.result()}
 
@@ -111,17 +122,19 @@ def has_its_fault(row):
     return row["result"] == "fault"
 
 
-@pytest.mark.parametrize("name", about(*PATCHES, "(fault)"))
+@pytest.mark.parametrize("name", about(*PATCHES, *KINDS[:3]))
 def test_patched_is_clean(results, name):
     row = outcome(results, "patched", name)
     assert row["result"] == "ok", row["detail"]
 
 
-@pytest.mark.parametrize("name", about(*PATCHES))
+@pytest.mark.parametrize("name", about(*PATCHES, "(unharmed)"))
 def test_stock_fails_only_in_the_way_that_the_scenario_is_about(results, name):
     patch = SCENARIOS[name].patch
     faulty = has_its_fault(outcome(results, "stock", name))
-    if name == first_race(patch):  # it must fail exactly where the patch applies
+    if patch in PATCHES and name == first_race(
+        patch
+    ):  # it must fail exactly where the patch applies
         state = results["patched"][name]["state"]
         assert state in ("applied", "not_needed")
         assert faulty == (state == "applied" and patch not in MEND_OUR_OWN)
@@ -182,9 +195,27 @@ def test_the_engine_may_change_threads_in_mid_race(disable):
     assert python(code, FXTL_DISABLE=disable).stdout.strip() == "clean"
 
 
+def test_each_race_names_a_fault_that_not_just_any_error_matches():
+    """The matrix also fails if a race shows its fault on none of the supported torches."""
+    patterns = {name: SCENARIOS[name].fault for name in about(*PATCHES.keys() - MEND_OUR_OWN)}
+    assert [name for name, fault in patterns.items() if re.search(fault, "zzz")] == []
+
+
+@functools.cache
+def both_columns(setting):
+    names = about(f"(alone){setting}")
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(run_scenarios, names, "--cold", FXTL_DISABLE=off) for off in ("1", "")]
+    return {"stock": runs[0].result(), "patched": runs[1].result()}
+
+
 @pytest.mark.parametrize("name", about("(alone)"))
-def test_a_right_program_sees_no_difference(results, name):
-    stock, patched = (outcome(results, column, name) for column in ("stock", "patched"))
+@pytest.mark.parametrize(
+    "setting", ["", *(pytest.param(each, marks=pytest.mark.once) for each in SETTINGS)]
+)
+def test_a_right_program_sees_no_difference(stand_in_built, setting, name):
+    results = both_columns(setting)
+    stock, patched = (outcome(results, column, name + setting) for column in ("stock", "patched"))
     assert stock["result"] == "ok", stock["detail"]
     assert (patched["result"], patched["detail"]) == ("ok", stock["detail"])
 
@@ -213,7 +244,7 @@ def test_each_limit_is_documented():
 )
 def test_older_libraries(results):
     path = os.pathsep.join([os.environ["OLDER_LIBRARIES"], str(ROOT / "tests")])
-    patches = FOR_LIBRARIES
+    patches = {"model_loading", "accelerate_state", "peft_requests", "fast_tokenizers"}
     names = [name for name in about(*patches) if name not in NEED_THE_NEWEST]
     stock = run_scenarios(names, FXTL_DISABLE="1", PYTHONPATH=path)
     patched = run_scenarios(names, FXTL_ENABLE=",".join(patches), FXTL_STRICT="1", PYTHONPATH=path)

@@ -113,7 +113,7 @@ def warm_wrapped_function_during_compile() -> None:
     beside(work.aot_trace, lambda: warm(lambda t: leaf(t) + 1))
 
 
-@scenario("fx_patcher")
+@scenario("(unharmed)")
 def helper_thread_joins_the_trace() -> None:
     class Branching(nn.Module):
         def __init__(self, run: Callable[..., Any]) -> None:

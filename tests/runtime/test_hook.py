@@ -126,8 +126,23 @@ assert compiled(torch.ones(3)).sum() == 6
     assert of_torch == {True, "applied", "not_needed"}
 
 
+def test_install_between_a_checkpoints_forward_and_its_backward():
+    code = f"""{NO_HOOK}
+import torch
+from torch.utils.checkpoint import checkpoint
+xs = [torch.ones(64, requires_grad=True) for _ in range(2)]
+block = lambda x: torch.nn.functional.dropout(x).square()
+ys = [checkpoint(block, x, use_reentrant=bool(n)) for n, x in enumerate(xs)]
+fxtl_autopatch.install()
+sum(ys).sum().backward()
+print(all(torch.equal(x.grad, 2 * y) for x, y in zip(xs, ys)))
+print(fxtl_autopatch.status()["random_streams"]["state"])
+"""
+    assert python(code).stdout == "True\napplied\n"
+
+
 def test_disabling_a_patch_takes_its_dependants_along():
-    done = python(REPORT, FXTL_DISABLE=" FX_Patcher , nonsense", FXTL_STRICT="maybe")
+    done = python(REPORT, FXTL_DISABLE=" FX_Patcher , stanse", FXTL_STRICT="maybe")
     report = last_json(done)
     disabled = {name for name, state in report.items() if state == "disabled"}
     assert disabled - {"is_compiling"} == {"fx_patcher", "fx_flag", "nested_trace_note"}
@@ -135,8 +150,34 @@ def test_disabling_a_patch_takes_its_dependants_along():
     without = "disabled" if TORCH < (2, 14) else "applied" if TORCH < (2, 16) else "not_needed"
     assert report["is_compiling"] == without
     assert (report["protected"], report["node_meta"]) == (False, "applied")
-    assert f"no such patch: nonsense. The patches are: {', '.join(PATCHES)}." in done.stderr
+    assert (
+        "FXTL_DISABLE: there is no patch or area called 'stanse'. Did you mean stance?"
+        in done.stderr
+    )
     assert "FXTL_STRICT='maybe' is taken as off" in done.stderr
+
+
+@pytest.mark.once
+def test_an_area_is_a_switch():
+    code = f"""{REPORT}
+import sys, threading
+torch.manual_seed(0)
+(thread := threading.Thread(target=torch.manual_seed, args=(1,))).start()
+thread.join(60)
+assert torch.initial_seed() == 1
+assert not [name for name in sys.modules if "patches.random." in name or "._streams" in name]
+"""
+    report = last_json(python(code, FXTL_DISABLE="Random, libraries"))
+    off = {name for name, patch in PATCHES.items() if patch.area in ("random", "libraries")}
+    assert {name for name in report if report[name] == "disabled"} == off - {"thread_seeds"}
+    assert report["protected"]
+
+
+def test_a_patch_is_imported_only_with_a_module_that_it_patches():
+    code = "import json, sys, torch; print(json.dumps(list(sys.modules)))"
+    loaded = set(last_json(python(code)))
+    early = [n for n, p in PATCHES.items() if p.package in loaded and loaded.isdisjoint(p.modules)]
+    assert early == []
 
 
 @pytest.mark.once

@@ -250,5 +250,5 @@ def test_opt_in_patches_are_unseen_until_enabled_and_disable_wins():
 
     assert listed() == listed(FXTL_ENABLE="all", FXTL_DISABLE=1) == set()
     assert listed(FXTL_ENABLE="all", FXTL_DISABLE="thread_seeds") == opt_in - {"thread_seeds"}
-    assert "names no such patch: seeds" in python(code, FXTL_ENABLE="seeds").stderr
+    assert "called 'seeds'. Did you mean" in python(code, FXTL_ENABLE="seeds").stderr
     assert python(code, FXTL_ENABLE="cuda_graphs,stance").stderr == ""

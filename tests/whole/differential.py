@@ -20,12 +20,13 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import fxtl_autopatch
 
 TIMEOUT = 300
-SETTINGS = ("alone", "ticking", "pool", "instrumented", "device", "worker")
+SETTINGS = ("alone", "ticking", "inside", "busy", "pool", "instrumented", "device", "worker")
 
 # Every intended difference from stock that a program with one busy thread can see, and what keeps
 # it out of the comparison. docs/patches.md gives the reasons.
@@ -91,6 +92,7 @@ def observe(step, seed, seen_warnings):
 
 def run_program(number, setting):
     import everyday_steps as steps
+    from patches import neighbours
 
     def tick():
         while not threading.Event().wait(0.001):
@@ -105,6 +107,8 @@ def run_program(number, setting):
     if setting == "worker":  # blocks are opened off the main thread, around a pool that is warm
         with ThreadPoolExecutor(1) as outer:
             return outer.submit(run_program, number, "warm pool").result(TIMEOUT)
+    if setting in ("inside", "busy"):  # wholly inside one worker, or beside a user of torch
+        return neighbours.SETTINGS[f"@{setting}"](lambda: run_program(number, "alone"))
     if setting in ("ticking", "instrumented"):
         threading.Thread(target=tick, daemon=True).start()
     if setting == "device":
@@ -158,7 +162,8 @@ def run_on_gpus(number):
 
 
 def column(jobs):
-    """Runs each program in a fork, which saves importing torch again."""
+    """Runs each program in a fork of an interpreter that has only imported, so that no patch is
+    awake when it starts."""
     sys.path.insert(0, str(Path(__file__).parent.parent))
     logging.disable(logging.CRITICAL)
     if all(setting == "gpu" for _, setting in jobs):  # CUDA does not survive a fork
@@ -166,15 +171,12 @@ def column(jobs):
         for number, setting in jobs:
             print(f"\nlog: {json.dumps([number, setting, run_on_gpus(number)])}", flush=True)
         return
-    import everyday_steps as steps
+    import everyday_steps  # noqa: F401
     import torch
     import torch._inductor.compile_fx
 
-    torch.set_num_threads(1)
-    with torch.no_grad():  # autograd cannot be used on both sides of a fork
-        torch.compile(steps.Net(), backend="aot_eager")(torch.ones(2, 4))
-        steps.compile_with_inductor(random.Random(0))
-    torch.compiler.reset()
+    with suppress(ImportError):
+        import lightning  # noqa: F401
     for number, setting in jobs:
         if not (child := os.fork()):
             signal.alarm(TIMEOUT)

@@ -19,6 +19,8 @@ from unittest import mock
 import cloudpickle
 import torch
 import torch.nn.functional as F
+from patches.dtypes import encoded
+from patches.sharing import stateful_layers
 from torch import nn
 from torch._decomp import core_aten_decompositions
 from torch._dynamo import config
@@ -344,6 +346,26 @@ def scope_a_dtype(rng):
         set_dtype(before)
 
 
+def derive_weights(rng):
+    """Exports and swaps a layer that keeps tensors of its own making."""
+    model, x = nn.Sequential(rng.choice(stateful_layers())()), data(rng).detach()
+    weights = {name: weight.detach() * 2 for name, weight in model.named_parameters()}
+    swapped = torch.func.functional_call(model, weights, x)
+    graph = str(torch.export.export(model, (x,), strict=False).graph)
+    return swapped, graph, [type(value).__name__ for value in vars(model[0]).values()], model(x)
+
+
+def train_in_a_precision(rng):
+    """Builds a model and runs a step as Lightning does, with nn.Transformer's fast path."""
+    from lightning.pytorch.plugins import DoublePrecision, HalfPrecision
+
+    precision = rng.choice([DoublePrecision, HalfPrecision])()
+    with precision.module_init_context():
+        state = Net().state_dict()
+    with precision.forward_context():
+        return state, encoded(), torch.arange(3) / 7, torch.finfo().bits
+
+
 def choose_kernels(rng):
     backends = torch.backends
     blocks = [backends.cudnn.flags, backends.mkldnn.flags, BLOCKS["sdpa"]]
@@ -481,7 +503,7 @@ STEPS = [
 ]
 STEPS += [swap_weights, forward_mode, mixed_precision, scope_a_dtype, choose_kernels, map_a_file]
 STEPS += [export_with_state, profile, with_mocks, interrupt, finalize, fork]
-STEPS += [draft, pool_buffers, parallel_context]
+STEPS += [derive_weights, train_in_a_precision, draft, pool_buffers, parallel_context]
 BLOCKS = {
     "force_eager": lambda: torch.compiler.set_stance("force_eager"),
     "fail_on_recompile": lambda: torch.compiler.set_stance("fail_on_recompile"),

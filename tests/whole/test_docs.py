@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 import torch
@@ -54,3 +55,18 @@ def test_every_patch_is_listed(page):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]*)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.once
+def test_the_index_and_the_tables_of_patches_are_up_to_date():
+    assert run(sys.executable, ROOT / ".ci/write_index.py", "--check").stdout == ""
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("page", ["training", "sweeps", "serving", "random-numbers"])
+def test_the_code_on_a_page_runs(page, tmp_path):
+    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert any("assert" in block for block in blocks)
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    run(sys.executable, "page.py", cwd=tmp_path)

@@ -48,6 +48,8 @@ def test_differential(stand_in_built):
     settings = [
         "alone",
         "ticking",
+        "inside",
+        "busy",
         "pool",
         "instrumented",
         "worker",

@@ -13,14 +13,14 @@ from functools import partial
 from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
-from fxtl_autopatch._rewrite.edits import prologue, substitute, wrap_body
+from fxtl_autopatch._rewrite.edits import prologue, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.company import is_at_work, note_use
 from fxtl_autopatch._state.namespaces import ClassAttribute
 from fxtl_autopatch._state.slots import RaceCount, Slot
 from fxtl_autopatch._state.threads import current_job, owner
-from fxtl_autopatch._steps.environment import ENVIRONMENT
+from fxtl_autopatch._steps.environment import own_environment
 from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("Trainers skipping each other's optimizer steps", needs=())
@@ -177,15 +177,6 @@ def trainers(target: Target) -> None:
         target.edit(f"Trainer.{method}", using, using=_using)
 
 
-def _own_environment(function: str, target: Target) -> None:
-    edit = substitute("os.environ", by="_fxtl_environment")
-    target.edit(function, edit, environment=ENVIRONMENT)
-
-
-PATCH.step("transformers.training_args")(
-    partial(_own_environment, "TrainingArguments.__post_init__")
-)
-PATCH.step("accelerate.utils.environment")(partial(_own_environment, "parse_choice_from_env"))
-PATCH.step("accelerate.utils.dataclasses")(
-    partial(_own_environment, "TorchDynamoPlugin.__post_init__")
-)
+PATCH.step("transformers.training_args")(own_environment("TrainingArguments.__post_init__"))
+PATCH.step("accelerate.utils.environment")(own_environment("parse_choice_from_env"))
+PATCH.step("accelerate.utils.dataclasses")(own_environment("TorchDynamoPlugin.__post_init__"))

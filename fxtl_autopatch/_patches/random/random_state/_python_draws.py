@@ -13,7 +13,7 @@ from typing import Any
 
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.company import others_may_compute
-from fxtl_autopatch._state.namespaces import ByProperty
+from fxtl_autopatch._state.namespaces import properties_of
 from fxtl_autopatch._state.slots import Slot
 
 # Every other function of the module draws through one of the first two, on `random._inst`.
@@ -21,7 +21,7 @@ _PRIMITIVES = ("random", "getrandbits")
 _NAMES = (*_PRIMITIVES, "seed", "getstate", "setstate")
 _BOUND = (type(random.random), type(random.seed))
 
-RANDOM: Any = ByProperty(random)
+RANDOM = properties_of(random)
 copy_in_use = Slot(None)  # while this thread compiles beside others
 
 

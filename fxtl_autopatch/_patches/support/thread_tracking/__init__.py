@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from fxtl_autopatch._errors import warn
+from fxtl_autopatch._errors import RaceWarning, warn
 from fxtl_autopatch._rewrite.edits import prologue
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import company, helpers, shared_changes
@@ -31,6 +31,8 @@ def _safely(bookkeeping: Method, *args: Any) -> Any:
     """The wrapped call goes on whatever happens in the package's own code."""
     try:
         return bookkeeping(*args)
+    except RaceWarning:  # which FXTL_RACES=raise has asked for
+        raise
     except Exception as error:
         warn(f"cannot keep track of a thread, which goes on as nobody's helper: {error!r}")
 
@@ -62,8 +64,8 @@ class _Submission:
                 return function(*args, **kwargs)
         finally:
             if task is not None:
-                _safely(helpers.end_task, task)
                 self.finished = [task]
+                _safely(helpers.end_task, task)
 
     def taken(self) -> None:
         finished, self.finished = self.finished, []
