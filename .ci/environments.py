@@ -32,6 +32,8 @@ BUILDS = {
     "2.15": Build("2.15.*", "3.12", on_conda_forge=False),
     "2.16": Build("2.16.*", "3.14", on_conda_forge=False),
 }
+# A release of one of these can break the package, so a kept environment does not keep them.
+NEWEST = ("anyio", "fastapi", "starlette", "accelerate", "peft", "transformers", "lightning")
 
 
 def call(*command: object) -> None:
@@ -62,6 +64,7 @@ def prepare(version: str) -> Path:
         uv("build", "--wheel", "--python", python, "--out-dir", dist, ROOT)
         (wheel,) = Path(dist).glob("*.whl")
         fresh = ["--reinstall-package", "fxtl-autopatch"]
+        fresh += [f"--upgrade-package={name}" for name in NEWEST]
         uv("pip", "install", "--python", python, *fresh, f"{wheel}[test]")
     return python
 

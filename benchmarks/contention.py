@@ -3,7 +3,6 @@
 contention.py latency [lock] [frozen]    the slowest warm call while another thread recompiles
 contention.py cold THREADS               the compiles made for five shapes
 contention.py start THREADS              the seconds that takes, with the compiler loaded
-contention.py draw alone|worker          the seconds that a random number takes
 contention.py checkpoint                 the seconds of a distilgpt2 step beside an idle thread
 """
 
@@ -74,17 +73,6 @@ def start_time(threads: int) -> float:
     return time.perf_counter() - start
 
 
-def draw_time(*, in_a_worker: bool) -> float:
-    def measure() -> float:
-        torch.manual_seed(0)
-        return min(timeit.repeat(lambda: torch.rand(1), number=2000, repeat=20)) / 2000
-
-    if not in_a_worker:
-        return measure()
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(measure).result()
-
-
 def checkpointed_step_time() -> float:
     from transformers import AutoModelForCausalLM
 
@@ -101,8 +89,6 @@ if __name__ == "__main__":
         print(json.dumps(cold_start(int(sys.argv[2]))))
     elif sys.argv[1] == "start":
         print(json.dumps(start_time(int(sys.argv[2]))))
-    elif sys.argv[1] == "draw":
-        print(json.dumps(draw_time(in_a_worker="worker" in sys.argv)))
     elif sys.argv[1] == "checkpoint":
         print(json.dumps(checkpointed_step_time()))
     else:

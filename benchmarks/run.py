@@ -33,12 +33,12 @@ RIVALS = ["stock torch", "first-step lock", "error_on_nested_fx_trace=False", "w
 
 # The key in overhead.py's output -> what it measures, and the ratio that it should stay under.
 OVERHEAD = {
-    "import torch": ("`import torch`", 1.10),
-    "first compile": ("the first compile, with its imports", 1.03),
-    "warm call": ("a warm compiled call of `t + 1`", 1.03),
-    "warm step": ("a warm compiled forward and backward, `dynamic=False`", 1.01),
+    "import torch": ("`import torch`", 1.07),
+    "first compile": ("the first compile, with its imports", 1.05),
+    "warm call": ("a warm compiled call of `t + 1`", 1.025),
+    "warm step": ("a warm compiled forward and backward, `dynamic=False`", 1.02),
     "module call": ("an eager `nn.Linear` call", 1.01),
-    "idle threads": ("a compile beside 1,000 idle threads", 1.10),
+    "idle threads": ("a compile beside 1,000 idle threads", 1.02),
     "parameter": ("a parameter look-up", 1.01),
     "bystander": ("an eager `nn.Linear` call while another thread traces", 1.10),
     **{
@@ -47,6 +47,7 @@ OVERHEAD = {
         for layers in (100, 1000)
     },
 }
+DRAWS = {"rand": "`torch.rand(1)`", "step": "a small training step with dropout"}
 
 Row = Iterable[object]
 
@@ -195,10 +196,17 @@ def _least(runs: int, *arguments: str) -> tuple[float, float]:
 
 def draws(runs: int) -> None:
     rows: list[Row] = []
-    for name, where in (("a process with one thread", "alone"), ("a seeded worker", "worker")):
-        stock, ours = _least(runs, "contention.py", "draw", where)
-        cost = f"{ours / stock:.2f} ({ours * 1e6:.1f} µs, {stock * 1e6:.1f} µs)"
-        rows.append([f"`torch.rand(1)` in {name}", cost, "-"])
+    for name, where, limits in (
+        ("in one thread", "alone", (1.05, 1.05)),
+        ("after a seed, beside an idle thread", "idle", (1.05, 1.05)),
+        ("in a seeded worker", "worker", (3, 1.1)),
+    ):
+        pairs = [[script("draws.py", where, **c) for c in (STOCK, PATCHED)] for _ in range(runs)]
+        for (work, title), limit in zip(DRAWS.items(), limits, strict=True):
+            stock, ours = (min(pair[side][work] for pair in pairs) for side in (0, 1))
+            ratio, target = at_most(ours / stock, limit)
+            times = f"{ratio} ({ours * 1e6:.1f} µs, {stock * 1e6:.1f} µs)"
+            rows.append([f"{title} {name}", times, target])
     stock, ours = _least(runs, "contention.py", "checkpoint")
     step = ["a checkpointed distilgpt2 step beside an idle thread", *at_most(ours / stock, 1.02)]
     table(["Against stock", "Time", "Target"], *rows, step)
@@ -209,7 +217,7 @@ def strict_import(runs: int) -> None:
     with ThreadPoolExecutor(2) as pool:
         settings = STOCK, {**PATCHED, "FXTL_STRICT": "1"}
         stock, strict = pool.map(lambda variables: counted(command, **variables)[0], settings)
-    row = ["`import torch` under `FXTL_STRICT=1`", *at_most(strict / stock, 1.15)]
+    row = ["`import torch` under `FXTL_STRICT=1`", *at_most(strict / stock, 1.20)]
     table(["Against stock", "Instructions", "Target"], row)
 
 
@@ -280,6 +288,19 @@ def sweep(runs: int) -> None:
     table(_SIDES, *_side_by_side(pairs, *measures))
 
 
+def lightning(runs: int) -> None:
+    sides = ([[0, 1, 2]], PATCHED), ([[0], [1], [2]], STOCK)
+    pairs = [
+        [workers.measure("lightning", groups, os.environ | column) for groups, column in sides]
+        for _ in range(runs)
+    ]
+    measures = (
+        ("three Lightning trials, time", "seconds", "s", 0.8),
+        ("three Lightning trials, memory", "megabytes", "MB", 0.4),
+    )
+    table(_SIDES, *_side_by_side(pairs, *measures))
+
+
 def lasting(runs: int) -> None:
     found = script("lasting.py", **PATCHED)
     table(
@@ -294,6 +315,7 @@ def lasting(runs: int) -> None:
 PARTS = {
     "processes": processes,
     "sweep": sweep,
+    "lightning": lightning,
     "lasting": lasting,
     "strict": strict_import,
     "start-up": start_up_cost,

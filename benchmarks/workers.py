@@ -2,6 +2,7 @@
 
 python workers.py train 0 1    these ranks compile and train a model each, in this process
 python workers.py sweep 0      this trial of examples/sweep.py, on the model in $MODEL
+python workers.py lightning 0  this trial of examples/lightning_sweep.py
 """
 
 import json
@@ -9,12 +10,14 @@ import os
 import runpy
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-SWEEP = Path(__file__).resolve().parent.parent / "examples" / "sweep.py"
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+SWEEPS = {"sweep": EXAMPLES / "sweep.py", "lightning": EXAMPLES / "lightning_sweep.py"}
 TIMED_STEPS = 1500
 
 
@@ -44,12 +47,15 @@ def main(job: str, ranks: list[int]) -> None:
     import torch  # noqa: F401 (before the threads start, as a script would)
 
     def trial(rank: int) -> dict[str, Any]:
-        result = sweep["trial"](os.environ["MODEL"], 20, sweep["TRIALS"][rank])
+        if job == "lightning":
+            result = sweep["train"](folder, rank, 0.01)[0]
+        else:
+            result = sweep["trial"](os.environ["MODEL"], 20, sweep["TRIALS"][rank])
         return {"result": result, "ready": time.time(), "end": time.time()}
 
-    sweep = runpy.run_path(str(SWEEP)) if job == "sweep" else {}
-    with ThreadPoolExecutor(len(ranks)) as pool:
-        print(json.dumps(list(pool.map(trial if sweep else train, ranks))))
+    sweep = runpy.run_path(str(SWEEPS[job])) if job in SWEEPS else {}
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(ranks)) as pool:
+        print("", json.dumps(list(pool.map(trial if sweep else train, ranks))), sep="\n")
 
 
 def _megabytes(process: "subprocess.Popen[bytes]") -> float:
@@ -70,7 +76,8 @@ def measure(job: str, groups: list[list[int]], environment: dict[str, str]) -> d
     while any(process.poll() is None for process in running):
         peak = max(peak, sum(map(_megabytes, running)))
         time.sleep(0.2)
-    rows = [row for process in running for row in json.loads(process.communicate()[0])]
+    outputs = [process.communicate()[0].splitlines()[-1] for process in running]
+    rows = [row for output in outputs for row in json.loads(output)]
     rates = [TIMED_STEPS / max(row["end"] - row["ready"], 1e-9) for row in rows]
     return {
         "seconds": max(row["ready"] for row in rows) - start,

@@ -43,7 +43,7 @@ ROWS: tuple[tuple[str, str, str, str, str], ...] = (
     ('stream_registry', 'compiling', "compiled code picking up another thread's streams", 'torch._dynamo.graph_bytecode_inputs torch._functorch._aot_autograd.runtime_wrappers', 'thread_tracking autograd_threads traced_imports'),
     ('generator_lock', 'random', 'checkpoints and compiles deadlocking on the generator', 'torch.random torch.cuda.random', 'thread_tracking'),
     ('random_state', 'random', "a compile rewinding other threads' random numbers", 'torch.random torch.cuda.random torch._dynamo.convert_frame torch._inductor.compile_fx torch._inductor.cudagraph_trees torch._dynamo.utils torch._dynamo.variables.nn_module torch._dynamo.variables.functions torch._dynamo.symbolic_convert torch._dynamo.output_graph torch._dynamo.variables.user_defined torch._functorch.aot_autograd', 'thread_tracking autograd_threads traced_imports'),
-    ('random_streams', 'random', "threads spoiling each other's seeds and dropout masks", 'torch.random torch.cuda.random torch.utils.checkpoint torch._prims.rng_prims torch.cuda.graphs', 'thread_tracking autograd_threads'),
+    ('random_streams', 'random', "threads spoiling each other's seeds and dropout masks", 'torch.random torch.cuda.random torch.utils.checkpoint torch._functorch.partitioners torch.cuda.graphs', 'thread_tracking autograd_threads'),
     ('thread_seeds', 'random', 'unseeded threads sharing one stream of random numbers', 'torch', 'thread_tracking random_streams'),
     ('autocast_cache', 'autograd', 'a trainer getting no gradient beside an evaluation', 'torch.amp.autocast_mode', 'thread_tracking'),
     ('dual_level', 'autograd', 'overlapping jvp calls losing their tangents', 'torch._functorch.eager_transforms', 'thread_tracking'),

@@ -232,7 +232,7 @@ def forget(module: ModuleType) -> bool:
 
 def catch_up() -> None:
     """Patch the targets that were imported past the finder."""
-    for name in TARGETS:
+    for name in [n for n in TARGETS if n in sys.modules and _seen.get(n) is not sys.modules[n]]:
         module = defining_module(name)
         # A lazily loaded module has a class of its own, and would be loaded by a mere look.
         if module is None or _seen.get(name) is module or type(module).__name__ == "_LazyModule":

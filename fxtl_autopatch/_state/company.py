@@ -25,6 +25,7 @@ _users: "weakref.WeakKeyDictionary[threading.Thread, None]" = weakref.WeakKeyDic
 # What some thread has changed for real, and must be kept from a thread that now turns to torch.
 # While this is not empty, the listeners hear of every use, and not only of a job's first.
 stretches: set[object] = set()
+_lost_in_a_fork = 0
 
 
 def note_use() -> None:
@@ -58,15 +59,18 @@ def others_may_compute() -> bool:
     """Whether another thread lives, apart from those that are known never to compute."""
     if current_job() is not MAIN:
         return True
-    if not _thread._count():
+    if not (count := _thread._count() - _lost_in_a_fork):
         return False
-    others = [thread for thread in known_threads() if thread is not MAIN.thread]
-    # The count is greater if there is a thread that `threading` did not start.
-    return any(map(_may_compute, others)) or _thread._count() > len(others)
+    for thread in known_threads():
+        if thread is not MAIN.thread:
+            if not _never_computes(thread):
+                return True
+            count -= 1
+    return count > 0  # a thread that `threading` did not start
 
 
-def _may_compute(thread: threading.Thread) -> bool:
-    return not (
+def _never_computes(thread: threading.Thread) -> bool:
+    return (
         type(thread).__module__.startswith(_NEVER_COMPUTE)
         or thread.name.startswith(_NEVER_COMPUTE_NAMES)
         or thread.name.endswith("(_pin_memory_loop)")
@@ -74,6 +78,8 @@ def _may_compute(thread: threading.Thread) -> bool:
 
 
 def _forget_others() -> None:
+    global _lost_in_a_fork
+    _lost_in_a_fork = _thread._count()  # Python goes on counting the parent's threads
     _users.clear()
     MAIN.uses_torch, MAIN.waits_for = False, None
 

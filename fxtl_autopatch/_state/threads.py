@@ -34,11 +34,11 @@ def this_thread() -> threading.Thread | None:
     return None if isinstance(thread, threading._DummyThread) else thread
 
 
-def known_threads() -> list[threading.Thread]:
+def known_threads() -> Iterator[threading.Thread]:
     """Those that `threading` has started. Its enumerate() takes a lock, which a finalizer or a fork
     handler must not want."""
     threads = threading._active.copy().values()  # type: ignore[attr-defined]
-    return [thread for thread in threads if not isinstance(thread, threading._DummyThread)]
+    return (thread for thread in threads if not isinstance(thread, threading._DummyThread))
 
 
 class _FirstUse:

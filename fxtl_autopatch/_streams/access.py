@@ -17,7 +17,7 @@ from .._state.company import note_use, others_may_compute
 from .._state.jobs import MAIN, Handovers, Job
 from .._state.slots import RaceCount
 from .._state.threads import JOB, current_job, local
-from . import marks, tapes
+from . import kernels, marks, tapes
 from .devices import CPU, EVERY_GPU, Action, Device, Key, PerGpu, Stream, gpus_started
 from .lookup import DETOUR, Detour, Repeat, find, holder, make_real
 
@@ -31,9 +31,7 @@ after_seeding: list[Callable[[Stream], None]] = []  # for the patch thread_seeds
 def start_routing() -> None:
     global is_routing
     if not is_routing:
-        from . import kernels
-
-        kernels.register()
+        kernels.register(draw)
         is_routing = True
 
 
@@ -139,6 +137,8 @@ def seed(key: Key, start: Action, *, observed: bool = True) -> Stream:
     for function in after_seeding:
         function(stream)
     owner.own[key] = stream
+    for mark in marks.marks_of(owner, key):
+        mark.seeded_since.add(stream)
     for observer in owner.observers if observed else ():
         observer.after_write(stream)
     make_real(key)

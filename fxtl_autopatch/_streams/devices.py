@@ -39,11 +39,9 @@ class Stream:
 
     def copy(self) -> Any:
         """The generator in which it waits, or None if torch's holds it. Needs `lock`."""
-        if self._start is not None:
-            generator = (
-                device(self.key).real.clone_state() if self.key != CPU else torch.Generator()
-            )
-            self._start(generator)
+        real = device(self.key).real  # which first settles whether that holds this stream
+        if (start := self._start) is not None:
+            start(generator := torch.Generator() if self.key == CPU else real.clone_state())
             self.generator, self._start = generator, None
         return self.generator
 

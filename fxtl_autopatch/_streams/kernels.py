@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from .._state import shared_changes
-from .access import draw
 from .devices import CPU, ON_CPU, device
 
 _C = torch._C
@@ -36,7 +35,7 @@ def _route(keys: Any) -> tuple[Any, str]:
     return _routes.setdefault(_key_of(keys), (remaining, remaining.highestPriorityTypeId().name))
 
 
-def _kernel(operator: Any) -> Callable[..., Any]:
+def _kernel(operator: Any, draw: Callable[..., Any]) -> Callable[..., Any]:
     names = [argument.name for argument in operator._schema.arguments]
     position, rate = ([*names, name].index(name) for name in ("generator", "dropout_p"))
     takes_generator, redispatch = "generator" in names, operator._handle.redispatch_boxed
@@ -82,11 +81,11 @@ def _drawing_operators() -> list[Any]:
     return found
 
 
-def register() -> None:
+def register(draw: Callable[..., Any]) -> None:
     with shared_changes.lock:
         if not _libraries:
             _libraries.append(library := _C._dispatch_library("IMPL", "aten", ""))
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # so that it outlives Python
             for operator in _drawing_operators():
                 name = operator.name().removeprefix("aten::")
-                library.impl(name, _C.DispatchKey.BackendSelect, _kernel(operator), True)
+                library.impl(name, _C.DispatchKey.BackendSelect, _kernel(operator, draw), True)

@@ -29,6 +29,13 @@ class Detour(Job):
     def begin(self) -> None:
         local.values[DETOUR] = self
 
+    def pass_on_repeats(self, own: dict[object, Any]) -> None:
+        """`fork_rng` has ended with a restore, whose draws are to be repeated after the block."""
+        for entry in own.values():
+            if type(entry) is Repeat:
+                outer = self.parent or MAIN
+                entry.otherwise, outer.own[entry.key] = lasting(outer.own.get(entry.key)), entry
+
 
 def holder() -> Job:
     """What a seed in this thread belongs to: its innermost open detour, or else its job."""
@@ -43,9 +50,12 @@ class Repeat(Stream):
     """Earlier draws, which a thread is to get again before it goes back to `otherwise`. Each is
     given as its kind, and the generator to start from unless it follows on from the one before."""
 
-    def __init__(self, key: Key, draws: list[tuple[object, Any]], otherwise: Any) -> None:
+    def __init__(
+        self, key: Key, draws: list[tuple[object, Any]], otherwise: Any, since: int
+    ) -> None:
         super().__init__(key, lambda generator: generator.set_state(draws[0][1].get_state()))
         self.draws, self.otherwise = deque(draws), otherwise
+        self.since = since  # only the helpers that were handed over after this share the draws
 
 
 class Loan(NamedTuple):
@@ -76,13 +86,16 @@ def in_force(entry: Any) -> Stream | None:
 
 def find(job: Job, key: Key) -> Stream:
     """The stream of this job or detour. The main thread always has one."""
+    helper = None  # the last job on the way that works for another
     while True:
         entry = job.own.get(key)
+        if type(entry) is Repeat and helper and helper.number <= entry.since:
+            entry = lasting(entry)
         if type(entry) is Stream or (entry is not None and (entry := in_force(entry)) is not None):
             return entry
         if key != CPU and (every := job.own.get(EVERY_GPU)) is not None:
             return every[key]  # type: ignore[no-any-return]
-        job = job.parent or MAIN
+        helper, job = helper if type(job) is Detour else job, job.parent or MAIN
 
 
 def put(job: Job, key: Key, entry: Any) -> None:

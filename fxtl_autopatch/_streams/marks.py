@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from .._state.jobs import Job
-from .devices import Key, Stream, numbers
+from .._state.jobs import Handovers, Job
+from .devices import Key, Stream
 from .lookup import Repeat, find, lasting, put
 
 # A state can be kept for a whole run, so what is remembered for it must be bounded.
@@ -44,8 +44,10 @@ class Mark(Observer):
 
     def __init__(self, reader: Job, stream: Stream, generator: Any) -> None:
         self.reader, self.entry = weakref.ref(reader), reader.own.get(stream.key)
-        self.stream, self.generator, self.number = stream, generator.clone_state(), next(numbers)
+        self.stream, self.generator = stream, generator.clone_state()
+        self.seeded_since = weakref.WeakSet[Stream]()  # the restore undoes those seeds
         self.uses, self.moves = stream.uses, stream.moves  # `uses` goes on to count its own
+        self._handovers = Handovers.count
         self.tensor: Any = lambda: None  # the reader's copy of the state, weakly
         self._draws: list[tuple[object, Any]] = []
         self._longest = self._draws
@@ -55,7 +57,7 @@ class Mark(Observer):
         self.uses += stream is self.stream
         if stream.key != self.stream.key or len(self._draws) >= _MOST_DRAWS:
             return
-        if stream.number < self.number or type(stream) is Repeat:  # or else it has seeded since
+        if stream not in self.seeded_since:
             follows_on = self._left == (stream, stream.moves)
             self._draws.append((kind, None if follows_on else generator.clone_state()))
             self._left = stream, stream.moves + 1
@@ -83,7 +85,7 @@ class Mark(Observer):
         if (stream := find(reader, key)) is self.stream and stream.use(rewind):
             return
         if self._longest:
-            put(reader, key, Repeat(key, self._longest, lasting(self.entry)))
+            put(reader, key, Repeat(key, self._longest, lasting(self.entry), self._handovers))
         for observer in reader.observers:
             observer.after_write(find(reader, key), met=True)
 

@@ -13,14 +13,24 @@ import torch
 
 from .._state import shared_changes
 from .._state.namespaces import module_class
-from .._traced.dtype_mode import FACTORIES, Imitation, finfo_for, getter_for
-from .own_dtype import imitated, real_default, seen
+from .._state.slots import Slot
+from .._traced.dtype_mode import FACTORIES, Imitation, finfo_for, getter_for, real_default
 
 # These compare torch's functions by identity, or fill tables with them, so they get the real ones.
 _TABLE_MAKERS = (
     *("torch._dynamo.trace_rules", "torch._dynamo.variables.torch", "torch.overrides"),
     *("torch._dynamo.utils", "torch._dynamo.variables.builder", "torch._dynamo.variables.constant"),
 )
+
+mode = Slot(None)  # the Imitation that is on this thread's stack
+
+
+def imitated() -> Any:
+    return getattr(mode.get(), "dtype", None)
+
+
+def seen() -> Any:
+    return imitated() or real_default()
 
 
 def _own_function(name: str, make: Callable[[str], Any]) -> property:
@@ -41,7 +51,7 @@ def _for_the_dtype(maker: Callable[..., Any]) -> Callable[[str], Any]:
 def _has_torch_function(arguments: Any) -> bool:
     """Any mode makes nn.Transformer leave its fast path, whose results differ where it pads."""
     modes = torch.overrides._get_current_function_mode_stack()
-    if [type(mode) for mode in modes] != [Imitation]:
+    if list(map(type, modes)) != [Imitation]:
         return bool(torch._C._has_torch_function(arguments))
     with torch.overrides._pop_mode_temporarily():
         return bool(torch._C._has_torch_function(arguments))

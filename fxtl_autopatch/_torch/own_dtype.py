@@ -15,19 +15,10 @@ import torch
 from .._state import helpers, shared_changes
 from .._state.jobs import Job
 from .._state.slots import Slot
+from .._traced.dtype_mode import Imitation
+from .dtype_readers import imitated, mode, prepare
 
-real_default = torch._C.get_default_dtype
-
-mode = Slot(None)  # the Imitation that is on this thread's stack
-_made_here = Slot(None)  # what ends it, unless it is that of the thread that this one helps
-
-
-def imitated() -> Any:
-    return getattr(mode.get(), "dtype", None)
-
-
-def seen() -> Any:
-    return imitated() or real_default()
+_made_here = Slot(None)  # what ends the imitation, unless it is that of the thread that it helps
 
 
 def imitate(dtype: Any) -> None:
@@ -46,9 +37,6 @@ def imitate(dtype: Any) -> None:
 
 
 def _begin() -> None:
-    from .._traced.dtype_mode import Imitation
-    from .dtype_readers import prepare
-
     _put_on_stack(imitation := Imitation())
     shared_changes.hold(__name__, id(imitation), prepare)
     # The finalizer is for a thread that ends without putting its dtype back.
@@ -76,7 +64,7 @@ def _put_on_stack(imitation: Any) -> None:
     """It goes under the modes of `with` blocks, which pop from the top, and over the default
     device's, which torch expects at the bottom."""
     modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-    modes = [other for other in reversed(modes) if type(other).__name__ != "Imitation"]
+    modes = [other for other in reversed(modes) if type(other) is not Imitation]
     if imitation is not None:
         modes.insert(sum(type(other).__name__ == "DeviceContext" for other in modes[:1]), imitation)
     for other in modes:

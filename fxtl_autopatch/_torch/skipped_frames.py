@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .._patches import PATCHES
 from .._rewrite.functions import nested_code, reachable_functions
 
 _HOME = os.path.dirname(os.path.dirname(__file__))
-# Not the races, whose functions are there to be compiled.
-_FOLDERS = ("_steps", "_streams", "_rewrite", "_runtime", "_state", "_torch")
+# Not `_races`, whose functions are there to be compiled.
+_FOLDERS = ("_patches", "_steps", "_streams", "_rewrite", "_runtime", "_state", "_torch")
 # Dynamo traces the code in `_traced` as part of a caller, but does not compile it by itself.
-_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in (*_FOLDERS, "_patches", "_traced"))
+_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in (*_FOLDERS, "_traced"))
 
 _hidden: set[str] = set()
 
@@ -46,26 +45,16 @@ def hide_package() -> None:
     if "rules" not in _hidden and hasattr(rules, "_recompile_re") and "SKIP_DIRS" in vars(rules):
         _hidden.add("rules")
         rules.SKIP_DIRS.extend(os.path.join(_HOME, folder, "") for folder in _FOLDERS)
-        # In a patch's folder, the names of all files but those of its race begin with "_".
-        folders = (patch.package.split(".")[1:] for patch in PATCHES.values())
-        rules.SKIP_DIRS.extend(os.path.join(_HOME, *folder, "_") for folder in folders)
         rules._recompile_re()
     skip = _skipper(api)
-    for name in {"fxtl_autopatch", *_submodules("fxtl_autopatch")} - _hidden:
-        _hidden.add(name)
-        for function in reachable_functions(sys.modules[name]):
-            for code in nested_code(function.__code__):
-                skip(code)
-
-
-def _submodules(package: str) -> Iterator[str]:
-    """A submodule becomes an attribute of its package once it has been run."""
-    for attribute in list(vars(sys.modules[package])):
-        name = f"{package}.{attribute}"
-        if name.startswith(_PREFIXES) and name in sys.modules and attribute != "race":
-            yield name
-            if hasattr(sys.modules[name], "__path__"):
-                yield from _submodules(name)
+    loaded = (name for name in list(sys.modules) if name.startswith(_PREFIXES))
+    for name in {"fxtl_autopatch", *loaded} - _hidden:
+        module = sys.modules[name]
+        if not (name.endswith(".race") or getattr(module.__spec__, "_initializing", False)):
+            _hidden.add(name)
+            for function in reachable_functions(module):
+                for code in nested_code(function.__code__):
+                    skip(code)
 
 
 def _skipper(api: Any) -> Callable[[object], object]:

@@ -22,7 +22,7 @@ _PROMOTING = """add sub mul div pow true_divide divide multiply subtract rsub wh
     log1p logit logsumexp sigmoid sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
     arcsin arccos arctan arctan2 arcsinh arccosh arctanh sinc erf erfc erfinv lgamma digamma
     polygamma mvlgamma i0 angle deg2rad rad2deg xlogy ldexp copysign trapz trapezoid
-    cumulative_trapezoid cov corrcoef __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
+    pairwise_distance cumulative_trapezoid cov corrcoef __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
     __rtruediv__ __rdiv__ __pow__ __rpow__ __floordiv__ __rfloordiv__ __mod__ __rmod__"""
 # These compare whole numbers with a Python float in the default dtype.
 _COMPARING = """eq ne lt le gt ge not_equal less less_equal greater greater_equal __eq__ __ne__

@@ -224,6 +224,87 @@ def checkpoint_that_seeds_beside_an_idle_thread():
     expect(places == [(3, 12), (5, 4), (3, 12), (5, 4), (5, 8)] * 2, f"it drew at {places}")
 
 
+def real_place(device):
+    """What a C++ extension would find in the GPU's generator."""
+    generator = torch.cuda.default_generators[device.index]
+    return generator.initial_seed(), generator.get_offset()
+
+
+def dropout_on(device):
+    torch.nn.functional.dropout(torch.ones(8, device=device))
+    return real_place(device)
+
+
+@scenario("random_streams", "another seed")
+def graph_replay_follows_each_threads_seed():
+    """The main thread's attention, which has no dropout, must not take the generator."""
+    device, graph = devices()[0], torch.cuda.CUDAGraph()
+    x = torch.ones(1, 2, 8, 8, device=device, dtype=torch.bfloat16)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the stub has no cuDNN
+    with torch.cuda.graph(graph):
+        torch.nn.functional.dropout(x)
+    workers = {seed: unrelated_thread() for seed in (7, 8)}
+    for seed, worker in workers.items():
+        worker(partial(torch.manual_seed, seed))
+    found = [workers[seed](lambda: (graph.replay(), real_place(device))[1]) for seed in (7, 8, 7)]
+    torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    step = found[0][1]
+    wanted = [(7, step), (8, step), (7, 2 * step), (7, 2 * step)]
+    expect([*found, real_place(device)] == wanted, "a replay drew from another seed")
+
+
+@scenario("random_streams", "another seed")
+def named_default_generator_and_seeds_before_cuda_starts():
+    def draw(index):
+        torch.cuda.init()
+        torch.rand(4, device=f"cuda:{index}", generator=torch.cuda.default_generators[index])
+        return torch.cuda.default_generators[index].initial_seed()
+
+    first, second = unrelated_thread(), unrelated_thread()
+    second(partial(torch.manual_seed, 11))
+    first(lambda: (torch.manual_seed(10), torch.cuda.manual_seed(10)))
+    second(partial(torch.cuda.manual_seed, 11))
+    last = torch.cuda.device_count() - 1
+    found = first(partial(draw, 0)), second(partial(draw, last))
+    expect(found == (10, 11), "a trainer drew from another seed")
+
+
+@scenario("random_streams", "swapped")
+def seed_leaves_alone_a_gpu_on_which_another_thread_draws():
+    trainer, device = unrelated_thread(), devices()[0]
+    reached = trainer(lambda: (torch.manual_seed(1), dropout_on(device))[1])
+    unrelated_thread()(partial(torch.manual_seed, 2))
+    expect(real_place(device) == reached, "the trainer's generator was swapped")
+
+
+@scenario("random_state", "rewound")
+def compile_that_only_reads_from_the_trainers_gpu():
+    (own, theirs), gate = devices(2), Gate()
+    distance = torch.compile(lambda a, b: a - b.to(a.device), backend=Counting(gate))
+    tensors = torch.ones(8, device=own), torch.ones(8, device=theirs)
+    with torch.cuda.device(theirs):
+        compiling = partial(torch.cuda.set_device, theirs), partial(distance, *tensors)
+        first = during(gate, lambda: [step() for step in compiling], partial(dropout_on, theirs))[1]
+    expect(dropout_on(theirs) != first, "the compile rewound the trainer")
+
+
+@scenario("(unharmed)")
+def seed_during_a_compiled_recompute():
+    device, gate, operators = devices()[0], Gate(), torch._prims.rng_prims
+    x, lent = torch.ones(8, device=device), torch.cuda.default_generators[0].clone_state()
+
+    def slow(x):
+        gate.stop()
+        return torch.rand_like(x)
+
+    for repeat in (
+        partial(operators.run_with_rng_state, torch.cuda.get_rng_state(), slow, x),
+        partial(operators.graphsafe_run_with_rng_state, slow, x, rng_state=lent),
+    ):
+        gate = Gate()
+        during(gate, repeat, partial(torch.manual_seed, 1))  # it hangs if a lock is held
+
+
 @scenario("(unharmed)")
 def lone_thread_seeds_every_gpu():
     torch.cuda.init()

@@ -78,6 +78,11 @@ def test_differential(on_gpus):
     assert run(sys.executable, *command, **on_gpus).stdout.endswith(" 0 that differ\n")
 
 
+def test_the_four_rules_against_their_model(on_gpus):
+    done = run(sys.executable, ROOT / "tests/whole/four_rules.py", "--device=cuda:0", **on_gpus)
+    assert done.stdout == "200 programs follow the rules\n"
+
+
 def test_importing_triton_does_not_import_torch(on_gpus):
     code = "import sys, triton; print('torch' in sys.modules, triton.runtime.Autotuner.nargs)"
     assert python(code).stdout.startswith("False <property")

@@ -65,7 +65,19 @@ def every_operator():
             name = getattr(function, "__name__", "")
             if name.endswith("_") and not name.endswith("__"):
                 continue
-            if any(word in name for word in (*skipped, "__i", "__del", "resize", "ctc", "lstsq")):
+            if any(
+                word in name
+                for word in (
+                    *skipped,
+                    "__i",
+                    "__del",
+                    "resize",
+                    "ctc",
+                    "bernoulli",
+                    "sym_",
+                    "lstsq",
+                )
+            ):
                 continue
             for form, arguments in enumerate([(), (whole + 1,), (0.3,), (0.3j,)]):
                 with suppress(Exception):

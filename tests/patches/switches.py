@@ -187,7 +187,7 @@ for _patch in BLOCKS:
     scenario(_patch, "task saw", name=f"{_patch}_block_that_started_a_pool")(
         partial(submitter_outranks_the_workers_starter, _patch)
     )
-    scenario(_patch, name=f"{_patch}_block_ends_elsewhere")(
+    scenario("(unharmed)", name=f"{_patch}_block_ends_elsewhere")(
         partial(block_ends_in_another_thread, _patch)
     )
 

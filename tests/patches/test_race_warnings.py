@@ -9,7 +9,7 @@ from helpers import last_json, python, run
 
 pytestmark = pytest.mark.once
 OVERLAP = """
-import json, fxtl_autopatch
+import json, fxtl_autopatch, torch
 from fxtl_autopatch._patches.diagnostics.race_warnings.race import conflicting_kernel_choices
 conflicting_kernel_choices()
 print(json.dumps(fxtl_autopatch.report()))
@@ -34,7 +34,7 @@ def test_races_can_raise():
 
 def test_equal_or_nested_choices_are_no_race():
     code = """
-        import fxtl_autopatch
+        import fxtl_autopatch, torch
         from fxtl_autopatch._races.harness import Gate, crossed
         from torch.nn import attention
         from fxtl_autopatch._races.kernels import only
@@ -55,7 +55,7 @@ def test_a_late_fxtl_enable_is_named():
 
 def test_the_report_counts_only_where_threads_meet():
     code = """
-        import json, fxtl_autopatch
+        import json, fxtl_autopatch, torch
         from fxtl_autopatch._patches.tracing.fx_patcher import race as tracing
         from fxtl_autopatch._races import work
         work.first_call(), work.symbolic_trace(work.Gate())(), work.export(work.Gate())()

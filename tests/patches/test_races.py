@@ -149,7 +149,7 @@ def test_the_other_patches_do_harm_without(results, patch, fault):
     if results["patched"][first_race(patch)]["state"] == "not_needed":
         pytest.skip("this torch does not need it")
     code = f"""
-        import {PATCHES[patch].package}.race
+        import torch, {PATCHES[patch].package}.race
         from fxtl_autopatch._races import harness
         from fxtl_autopatch._runtime import apply
         for target in apply.applied({patch!r}):

@@ -183,6 +183,7 @@ def test_a_patch_is_imported_only_with_a_module_that_it_patches():
 @pytest.mark.once
 def test_engine_threads_would_lose_state_without_their_patch():
     code = """
+        import torch
         from fxtl_autopatch._patches.support.autograd_threads import race as tracing
         from fxtl_autopatch._state import threads
         threads.helper_lookups.clear()

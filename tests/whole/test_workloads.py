@@ -2,6 +2,7 @@
 
 test_docs.py runs the drafter."""
 
+import re
 import sys
 
 import pytest
@@ -26,6 +27,36 @@ def test_examples_name_no_fix(example):
 def test_sweep():
     done = run(sys.executable, ROOT / "examples/sweep.py", "--tiny")
     assert done.stdout.count("as alone") == 4
+
+
+def test_lightning_sweep():
+    precisions = ["--precision", "32-true", "bf16-true", "64-true"]
+    done = run(
+        sys.executable, ROOT / "examples/lightning_sweep.py", *precisions, FXTL_RACES="raise"
+    )
+    assert done.stdout.count(", as alone\n") == 3
+
+
+@needs_transformers
+def test_fastapi_server():
+    done = run(sys.executable, ROOT / "examples/fastapi_server.py")
+    assert done.stdout == "200 of 200 responses are right\n"
+
+
+@needs_transformers
+def test_some_architectures_are_built_as_on_stock():
+    done = run(sys.executable, ROOT / "tests/whole/architectures.py", "--every=20")
+    assert re.fullmatch(r"\d\d compared by values, .*; 0 that differ\n", done.stdout)
+
+
+@pytest.mark.parametrize(("disable", "status"), [("", 0), ("1", 1)])
+def test_the_four_rules_against_their_model(disable, status):
+    done = run(
+        sys.executable, ROOT / "tests/whole/four_rules.py", FXTL_DISABLE=disable, status=status
+    )
+    assert (
+        "AssertionError: expected" in done.stderr if status else "follow the rules" in done.stdout
+    )
 
 
 @needs_stand_in

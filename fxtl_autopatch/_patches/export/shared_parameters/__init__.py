@@ -29,6 +29,7 @@ from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._torch import module_dicts
 from fxtl_autopatch._torch.compile_lock import DYNAMO
+from fxtl_autopatch._torch.module_views import own_view
 
 PATCH = Patch("a shared model holding another thread's stand-ins", needs=("autograd_threads",))
 
@@ -52,8 +53,6 @@ if torch.compiler.is_dynamo_compiling() or not (_fxtl_public and _fxtl_write(sel
 def view_of(model: Any, **options: bool) -> AbstractContextManager[None]:
     if not others_may_compute() or not isinstance(model, torch.nn.Module):
         return nullcontext()
-    from fxtl_autopatch._torch.module_views import own_view
-
     return own_view(model, **options)
 
 

@@ -34,7 +34,8 @@ try:
     BODY
 finally:
     if _fxtl_detour is not None:
-        _fxtl_detour.is_over, _fxtl_detour.own = True, {{}}
+        _fxtl_own, _fxtl_detour.is_over, _fxtl_detour.own = _fxtl_detour.own, True, {{}}
+        _fxtl_detour.pass_on_repeats(_fxtl_own)
 """
 _FOR_DETOURS = {"Detour": Detour, "route_if_others_may_draw": access.route_if_others_may_draw}
 
@@ -103,9 +104,11 @@ def _lending(generator: Any, stock: Callable[[], Any], draw: Callable[[], Any]) 
         make_real(index)
 
 
-@PATCH.step("torch._prims.rng_prims")
+@PATCH.step("torch._functorch.partitioners")
 def compiled_checkpoints(target: Target) -> None:
-    """A compiled graph saves the state before each draw that it will repeat, and rewinds to it."""
+    """A compiled graph saves the state before each draw that it will repeat, and rewinds to it.
+    Only the compiler makes such graphs, so `import torch` need not pay for this."""
+    target = target.other("torch._prims.rng_prims")
     for name in ("run_and_save_rng_state", "run_with_rng_state"):
         target.include(target.get(f"{name}.py_kernels").values())
     target.provide(saving=_saving, lending=_lending, **_FOR_DETOURS)

@@ -26,7 +26,9 @@ from fxtl_autopatch._state.jobs import Job
 from fxtl_autopatch._state.slots import RaceCount, Slot
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.own_dtype import imitate, imitated, mode, real_default, seen
+from fxtl_autopatch._torch.dtype_readers import imitated, mode, seen
+from fxtl_autopatch._torch.own_dtype import imitate
+from fxtl_autopatch._traced.dtype_mode import real_default
 
 PATCH = Patch("threads that set a default dtype getting each other's")
 
