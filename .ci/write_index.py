@@ -59,7 +59,7 @@ def index(patches: dict[str, Any]) -> Iterator[str]:
     yield "Version = tuple[int, int]\n"
     yield "AREAS = {"
     yield from (f"    {area!r}: {about(area)!r}," for area in AREAS.split())
-    yield "}\n# A patch's name and area, what it prevents, its modules, and the patches that it needs."
+    yield "}\n# A patch's name and area, what it prevents, its modules, and what it needs."
     yield "ROWS: tuple[tuple[str, str, str, str, str], ...] = ("
     for name, module in patches.items():
         lists = " ".join(module.PATCH.steps), " ".join(needs(name, module))
@@ -68,7 +68,7 @@ def index(patches: dict[str, Any]) -> Iterator[str]:
     yield f"OPT_IN = {[name for name, patch in declared.items() if patch.opt_in]!r}"
     until = {name: patch.needed_until for name, patch in declared.items() if patch.needed_until}
     yield f"NEEDED_UNTIL: dict[str, Version] = {until!r}"
-    yield "# For a module that not every torch has: the first version with it, and the first without."
+    yield "# For a module that some torches lack: the first version with it, and without it."
     yield "LIFETIMES: dict[str, tuple[Version | None, Version | None]] = {"
     lifetimes = {
         key: value for patch in declared.values() for key, value in patch.lifetimes.items()
@@ -80,7 +80,8 @@ def index(patches: dict[str, Any]) -> Iterator[str]:
 def tables(patches: dict[str, Any]) -> Iterator[str]:
     """A row has the first paragraph of the patch's docstring, and what follows a "Now" in it."""
     for area in AREAS.split():
-        yield f"\n## `{area}`\n\n{about(area)}\n\n| Patch | Fault, and cure | Also needs |\n|---|---|---|"
+        yield f"\n## `{area}`\n\n{about(area)}\n"
+        yield "| Patch | Fault, and cure | Also needs |\n|---|---|---|"
         for name, module in patches.items():
             if area_of(module) == area:
                 fault, *rest = (" ".join(part.split()) for part in module.__doc__.split("\n\n"))

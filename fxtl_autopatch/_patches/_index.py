@@ -15,7 +15,7 @@ AREAS = {
     'diagnostics': 'Errors and warnings that say what has gone wrong.',
     'libraries': "Hugging Face's libraries, and Lightning.",
 }
-# A patch's name and area, what it prevents, its modules, and the patches that it needs.
+# A patch's name and area, what it prevents, its modules, and what it needs.
 ROWS: tuple[tuple[str, str, str, str, str], ...] = (
     ('thread_tracking', 'support', 'a helper losing the state of the thread that it works for', 'concurrent.futures.thread multiprocessing.pool anyio.to_thread torch torch._dynamo.eval_frame', ''),
     ('autograd_threads', 'support', "a GPU backward losing sight of its caller's state", 'torch.autograd', 'thread_tracking'),
@@ -97,7 +97,7 @@ ROWS: tuple[tuple[str, str, str, str, str], ...] = (
 )
 OPT_IN = ['thread_seeds']
 NEEDED_UNTIL: dict[str, Version] = {'traced_imports': (2, 12), 'fx_flag': (2, 14), 'config_patch': (2, 12)}
-# For a module that not every torch has: the first version with it, and the first without.
+# For a module that some torches lack: the first version with it, and without it.
 LIFETIMES: dict[str, tuple[Version | None, Version | None]] = {
     'torch._library.fake_impl': ((2, 6), None),
     'torch._library.abstract_impl': (None, (2, 5)),

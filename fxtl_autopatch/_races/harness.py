@@ -16,7 +16,6 @@ TIMEOUT = 90  # seconds; only a hang gets this far
 # Faults of stock PyTorch's that many scenarios share.
 NESTED = "using FX to symbolically trace"
 FOREIGN_TRACER = "module is not installed as a submodule"
-LOST_PATCHER = "CURRENT_PATCHER is None|AssertionError: in _new_patcher"
 METRICS = "have already been set in the current context|RuntimeError: Previous Traceback"
 
 Work = Callable[[], Any]

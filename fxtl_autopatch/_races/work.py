@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from functorch.compile import make_boxed_func
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from .harness import Counting, Gate, Work, Worker, expect, same
 
@@ -51,10 +49,6 @@ def symbolic_trace(gate: Gate) -> Work:
     return lambda: torch.fx.symbolic_trace(net)
 
 
-def make_fx_trace(gate: Gate) -> Work:
-    return lambda: make_fx(lambda x: pausing(gate)(x))(X)
-
-
 def export(gate: Gate) -> Work:
     net = Net(gate)
     return lambda: torch.export.export(net, (X,), strict=False)
@@ -73,19 +67,6 @@ def aot_trace(gate: Gate) -> Work:
     inner = torch.compiler.allow_in_graph(stop_if_recording)
     x = X.clone().requires_grad_()
     return lambda: torch.compile(lambda t: inner(t) + 1, backend="aot_eager")(x)
-
-
-def backward_compile(gate: Gate) -> Work:
-    def retracing(graph: Any, inputs: list[Any]) -> Any:
-        def run(*args: Any) -> Any:
-            gate.stop()
-            return graph.forward(*args)
-
-        return boxed(make_fx(run)(*inputs), inputs)
-
-    compiler = aot_autograd(fw_compiler=boxed, bw_compiler=retracing)
-    loss = torch.compile(lambda t: t.sin().sum(), backend=compiler)(X.clone().requires_grad_())
-    return loss.backward  # type: ignore[no-any-return]
 
 
 def inside(context: Callable[[], AbstractContextManager[object]]) -> Callable[[Gate], Work]:

@@ -1,4 +1,6 @@
-"""Finds the functions that a module defines, wherever decorators have put them."""
+"""A function that an edit missed would go on using the shared state. This finds all the functions
+that a module defines, wherever decorators have put them.
+"""
 
 import functools
 import gc

@@ -11,13 +11,16 @@ import ast
 import sys
 from collections.abc import Callable
 from functools import partial
+from inspect import CO_OPTIMIZED
 from types import ModuleType
 from typing import Any
 
+from .._errors import Unfamiliar
 from .._state.namespaces import heed_properties, module_class
 from .._state.slots import MutableSlot, Slot
-from .lexical_scopes import redirect
-from .recompile import Edit
+from .edits import children, swap_child
+from .functions import nested_code
+from .recompile import Definition, Edit
 from .source import Source
 
 _DELETED = object()
@@ -30,7 +33,34 @@ def to_properties(source: Source, names: set[str], *, quick: bool) -> Edit:
     they must not be in code that a JIT traces and guards, or that is pickled by value.
     """
     lines = sorted(number for name in names for number in source.mentions(name))
-    return redirect(names, lines, lambda use: _access(use, quick))
+
+    def visit(parent: ast.AST, node: Any) -> int:
+        if type(node) is ast.Name and node.id in names:
+            swap_child(parent, node, _access(node, quick))
+            return 1
+        if _binds(node) in names:
+            raise Unfamiliar(f"line {node.lineno} binds {_binds(node)} in an unusual way")
+        return sum([visit(node, child) for child in children(node, lines)])
+
+    def edit(definition: Definition, source: Source) -> int:
+        # No torch has a local with the name of such a global, so Python's scopes are not followed.
+        for code in nested_code(vars(definition)["code"]):
+            local = code.co_varnames + code.co_cellvars + code.co_freevars
+            in_a_class = () if code.co_flags & CO_OPTIMIZED else code.co_names
+            if namesakes := names.intersection(local + in_a_class):
+                raise Unfamiliar(f"{code.co_name} has its own {min(namesakes)}")
+        return sum(visit(definition, node) for node in list(definition.body))
+
+    return Edit(", ".join(sorted(names)), edit)
+
+
+def _binds(node: Any) -> str | None:
+    """The name that this node assigns, where no attribute could stand in for it."""
+    if isinstance(node, ast.NamedExpr):
+        return node.target.id
+    if isinstance(node, ast.alias):
+        return node.asname or node.name.partition(".")[0]
+    return getattr(node, "name", None) or getattr(node, "rest", None)  # def, except and match
 
 
 def add_property(source: Source, name: str, slot: Slot) -> Callable[[], None]:

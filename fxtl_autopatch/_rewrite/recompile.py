@@ -95,7 +95,7 @@ def edited(function: FunctionType, source: Source, edits: Sequence[Edit]) -> Def
     """The function's definition as it is in the source, with these edits."""
     original = original_code(function)
     definition = _parse(original, source)
-    vars(definition)["code"] = original  # for edits that follow scopes
+    vars(definition)["code"] = original  # for the edit that must know its local names
     # A hook that instruments code (typeguard's) makes it differ from its source anyway.
     if source.late and type(source.module.__loader__) is SourceFileLoader:
         _check_same(original, compiled(function, definition))

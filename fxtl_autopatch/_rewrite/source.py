@@ -1,4 +1,7 @@
-"""A module's source text and its functions, loaded when first asked for."""
+"""The package holds no copy of torch's code, so each edit starts from the installed source. This
+loads a module's text and finds its functions when they are first asked for, and says what is there
+if an edit does not fit.
+"""
 
 import gc
 import io

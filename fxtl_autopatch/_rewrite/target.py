@@ -1,4 +1,6 @@
-"""What a patch works with: one module, the ways to change it, and a log to undo them."""
+"""A patch that failed halfway would leave torch broken for the user. So every change goes through a
+Target, which stands for one module, logs each change for `diff`, and can undo them all.
+"""
 
 import sys
 import threading

@@ -1,4 +1,6 @@
-"""Applies each patch whole or not at all, and records the outcome."""
+"""A patch that is half applied, or applied without one that it needs, could break a right program.
+This applies each patch whole or not at all, and records the outcome.
+"""
 
 import _thread
 import functools

@@ -1,4 +1,6 @@
-"""Runs the patches for a module the moment that module has been executed."""
+"""A module that is patched late may already be in use by several threads. This runs the patches for
+a module the moment that it has been executed, before its import returns.
+"""
 
 # A finder runs under Python's global import lock. Importing a module that another thread is in the
 # middle of, such as `typing`, would deadlock there. Hence the quoted annotations.

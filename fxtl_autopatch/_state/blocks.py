@@ -1,4 +1,5 @@
-"""Process-wide values that a `with` block changes for some threads only.
+"""A `with` statement that sets a process-wide value changes it under every other thread. Here such
+a value is a Switch, and the `with` statement is a Block, which changes it for some threads only.
 
 A block is always seen by its own thread, and by threads that are lent that thread's values. A
 user's block is also seen by the helpers that are started inside it. One on the main thread usually

@@ -1,4 +1,9 @@
-"""Tells a user's call from one that torch makes for itself."""
+"""Tells the program's own call from one that torch or a library makes for itself.
+
+The two are the very same call of one public function, such as `config.patch`, but only the
+program's is meant to reach its helpers. Torch makes its own from hundreds of places, so there is
+nowhere to record which kind is under way. That is why this module looks at the stack.
+"""
 
 import sys
 from types import FrameType

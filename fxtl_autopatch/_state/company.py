@@ -17,7 +17,7 @@ from .helpers import listeners
 from .jobs import MAIN, job_of
 from .threads import current_job, known_threads
 
-# These threads draw progress bars or move bytes. They are known by their class's module, or by name.
+# These threads draw progress bars or move bytes. Each is known by its class or its name.
 _NEVER_COMPUTE = ("tqdm.", "rich.", "tensorboard.", "tensorboardX.")
 _NEVER_COMPUTE_NAMES = ("QueueFeederThread", "Inductor", "subproc_worker_timer")
 

@@ -1,9 +1,10 @@
-"""Locks for the little work that cannot be done per thread.
+"""A little of torch's work cannot be isolated, and crashes when two threads do it at once. These
+locks make the threads take turns there.
 
 Stock PyTorch does not wait at these places, so the holder of a lock may be waiting for a helper
 that wants the same lock. A holder therefore hands its helpers a second mutex, for which they take
-turns among themselves. Use a lock as `with lock.mutex(), lock.held():`. The mutex is C's own, so
-no interrupt can come between taking it and the `with` statement that will release it.
+turns among themselves. Use a lock as `with lock.mutex(), lock.held():`. The mutex is C's own, so no
+interrupt can come between taking it and the `with` statement that will release it.
 """
 
 import _thread

@@ -1,4 +1,7 @@
-"""Replaces a function of a module or a class for the calling thread alone."""
+"""Libraries replace a function of a module or a class for a while, as export does with `max`, and
+every other thread then calls the replacement. An assignment through one of these views reaches the
+calling thread alone.
+"""
 
 import builtins
 import functools

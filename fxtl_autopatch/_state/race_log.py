@@ -1,4 +1,6 @@
-"""The races that have been seen to happen, and how the user hears of them."""
+"""A race that cannot be cured would give a wrong result and say nothing. A patch that sees one
+happen records it here, which warns the user once for each kind and keeps it for `report()`.
+"""
 
 from typing import Any
 

@@ -1,7 +1,8 @@
-"""Process-wide changes that stay for as long as any thread wants them.
+"""Some changes cannot be kept to one thread, and must stay for as long as any thread wants them.
+Here the first thread makes such a change, and the last one takes it back.
 
-PyTorch saves, changes and restores. When two threads overlap and leave in the order they came,
-the first restores too early and the second restores the first one's change, for good.
+PyTorch saves, changes and restores. When two threads overlap and leave in the order they came, the
+first restores too early and the second restores the first one's change, for good.
 """
 
 import os

@@ -1,4 +1,6 @@
-"""Values that each thread holds for itself."""
+"""A global that torch sets during one thread's work is read by all the others. A slot takes its
+place, and holds one value for each thread.
+"""
 
 import copy
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""The dict in which each thread keeps its values."""
+"""Each thread keeps its slots' values, its open blocks and its job in one dict, `local.values`.
+Autograd's threads would lose their caller's state if those were plain thread-locals, but one dict
+can be copied and lent to them whole.
+"""
 
 import _thread
 import os

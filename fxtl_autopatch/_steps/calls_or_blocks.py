@@ -1,4 +1,6 @@
-"""For a class such as `set_stance`, whose constructor sets a switch at once.
+"""A class such as `set_stance` sets its switch in its constructor, so every thread sees the new
+value before any `with` statement has begun. Nothing has been recorded by then that says whether one
+will, so this looks at the caller's next instruction.
 
 As a plain call it stays process-wide. In a `with` statement, or as a decorator, it is a block.
 Where the caller's next instruction does not tell which it is, it starts as a plain call, and is

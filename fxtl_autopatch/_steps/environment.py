@@ -2,7 +2,8 @@
 
 TrainingArguments does so with its precision and its compiler, and Lightning with its seed. In the
 functions that write and read those variables, `os.environ` is replaced by an object that gives each
-job what it, or a job that it works for, has put there. The real variable is still set, for children.
+job what it, or a job that it works for, has put there. The real variable is still set, for
+children.
 """
 
 import os

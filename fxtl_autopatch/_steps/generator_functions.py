@@ -1,6 +1,5 @@
-"""Makes torch.manual_seed and its kin act on the calling thread's streams.
-
-Both random_state and random_streams need this, and it does no harm to do it twice.
+"""`torch.manual_seed` and its kin act on a generator that all threads share. These steps make them
+act on the calling thread's streams. Both random_state and random_streams take them.
 """
 
 from functools import partial

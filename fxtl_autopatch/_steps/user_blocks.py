@@ -1,4 +1,6 @@
-"""Turns a context manager that sets and restores a global into one that opens a block."""
+"""A context manager that sets and restores a global changes it for every thread. These steps turn
+it into one that opens a block.
+"""
 
 from fxtl_autopatch._rewrite.edits import surround, wrap_body
 from fxtl_autopatch._rewrite.target import Target

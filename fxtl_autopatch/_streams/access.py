@@ -1,8 +1,8 @@
 """Every draw, read and seed of one of torch's generators arrives here, once routing is on.
 
 Until then torch's own code runs on its own generators. Routing is turned on for good as soon as
-there is something to keep apart: a worker seeds, or a thread saves a state, in order to put it back,
-beside another that may draw.
+there is something to keep apart: a worker seeds, or a thread saves a state, in order to put it
+back, beside another that may draw.
 """
 
 import weakref

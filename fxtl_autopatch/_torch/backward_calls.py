@@ -1,4 +1,7 @@
-"""Tells an autograd thread which call of backward it is working for."""
+"""An autograd thread runs the nodes of many callers' backward passes, and would see none of their
+state. This tells it which call of backward it is working for, and gives it a copy of that caller's
+values.
+"""
 
 import contextvars
 from threading import Thread

@@ -1,4 +1,5 @@
-"""Dynamo's cache of compiled frames, as seen from its frame callback.
+"""A thread that has waited for another's compile would compile the same frame again, since Dynamo's
+frame callback has no way to use what is in the cache by then. This gives it one.
 
 The callback can make a frame run compiled code only by returning a new cache entry, and entries
 cannot be removed. So to run an existing graph it returns a one-shot entry: the same code, under a

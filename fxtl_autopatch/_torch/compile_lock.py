@@ -1,4 +1,6 @@
-"""Dynamo's own lock, for the places where torch runs Dynamo without it."""
+"""Torch runs Dynamo without its compile lock in a few places, where a second thread's compile then
+corrupts it. This is that lock as one of the package's, which also lets in its holder's helpers.
+"""
 
 import os
 import sys

@@ -1,4 +1,6 @@
-"""Torch's config options, and a Switch behind each one that has been patched."""
+"""Before torch 2.12 a config option has one value, so `config.patch` in one thread changes it for
+all. This puts a Switch behind each option that has been patched.
+"""
 
 import copy
 import importlib

@@ -34,7 +34,8 @@ def seen() -> Any:
 
 
 def _own_function(name: str, make: Callable[[str], Any]) -> property:
-    """A module's function, or what `make(the module that asks for it)` gives in its place."""
+    """A module's function, or what `make(the module that asks for it)` gives in its place. Only the
+    stack says who asks, for a read of an attribute carries nothing else."""
 
     def get(module: Any) -> Any:
         own = imitated() is not None and make(str(sys._getframe(1).f_globals.get("__name__")))

@@ -1,4 +1,5 @@
-"""The switches that choose kernels. C++ has one of each for the whole process.
+"""Threads whose `sdpa_kernel` or `flags()` blocks overlap leave each other's choice in place for
+good, for C++ has one of each switch for the whole process.
 
 `sdpa_kernel`, `cudnn.flags` and their kin save a switch, set it and restore it. Each such block is
 now a Choice, which has a claim on the switches that it sets. The newest claim holds, and the value

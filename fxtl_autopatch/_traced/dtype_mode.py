@@ -18,12 +18,13 @@ _ALWAYS = """empty zeros ones rand randn eye empty_strided empty_permuted linspa
     fft_fftfreq fft_rfftfreq"""
 # These give floating-point numbers for whole ones, or where they are given a Python float.
 _PROMOTING = """add sub mul div pow true_divide divide multiply subtract rsub where floor_divide
-    remainder fmod clamp clip clamp_min clamp_max reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10
-    log1p logit logsumexp sigmoid sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
-    arcsin arccos arctan arctan2 arcsinh arccosh arctanh sinc erf erfc erfinv lgamma digamma
+    remainder fmod clamp clip clamp_min clamp_max reciprocal sqrt rsqrt exp exp2 expm1 log log2
+    log10 log1p logit logsumexp sigmoid sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh
+    atanh arcsin arccos arctan arctan2 arcsinh arccosh arctanh sinc erf erfc erfinv lgamma digamma
     polygamma mvlgamma i0 angle deg2rad rad2deg xlogy ldexp copysign trapz trapezoid
-    pairwise_distance cumulative_trapezoid cov corrcoef __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
-    __rtruediv__ __rdiv__ __pow__ __rpow__ __floordiv__ __rfloordiv__ __mod__ __rmod__"""
+    pairwise_distance cumulative_trapezoid cov corrcoef __add__ __radd__ __sub__ __rsub__ __mul__
+    __rmul__ __truediv__ __rtruediv__ __rdiv__ __pow__ __rpow__ __floordiv__ __rfloordiv__ __mod__
+    __rmod__"""
 # These compare whole numbers with a Python float in the default dtype.
 _COMPARING = """eq ne lt le gt ge not_equal less less_equal greater greater_equal __eq__ __ne__
     __lt__ __le__ __gt__ __ge__"""

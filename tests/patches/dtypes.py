@@ -196,7 +196,7 @@ def bare_calls_still_set_the_dtype_for_everyone():
 
 
 @scenario("(alone)")
-def helper_sets_the_dtype_once_its_boss_is_waiting():
+def helper_sets_the_dtype_once_its_parent_is_waiting():
     waits_in = {"result": threading.Event(), "join": threading.Event()}
 
     def helper(dtype, method):

@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from patches.more_work import LOST_PATCHER
 from torch._export.serde.serialize import GraphModuleDeserializer
 
 from fxtl_autopatch._patches.export.export_builtins.race import overrides_builtins
@@ -14,7 +15,6 @@ from fxtl_autopatch._patches.export.export_cache_reset.race import Plain, export
 from fxtl_autopatch._patches.export.export_decompositions.race import decomposing
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
-    LOST_PATCHER,
     NESTED,
     Counting,
     Gate,

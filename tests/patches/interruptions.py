@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 import torch.nn.attention
+from patches.more_work import backward_compile, make_fx_trace
 
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import TIMEOUT, Gate, Skip, Worker, expect, scenario, start
@@ -18,9 +19,9 @@ from fxtl_autopatch._state import shared_changes
 
 HOLDERS = [
     work.symbolic_trace,
-    work.make_fx_trace,
+    make_fx_trace,
     work.aot_trace,
-    work.backward_compile,
+    backward_compile,
     work.export,
 ]
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 import torch
+from patches.more_work import LOST_PATCHER
 from torch import nn
 from torch.func import functional_call
 from torch.nn import attention
@@ -21,7 +22,6 @@ from fxtl_autopatch._patches.switches.own_kernels.race import attend
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
     FOREIGN_TRACER,
-    LOST_PATCHER,
     TIMEOUT,
     Counting,
     Enough,

@@ -8,6 +8,7 @@ from math import sqrt
 from typing import Any
 
 import torch
+from patches.more_work import LOST_PATCHER, backward_compile, make_fx_trace
 from torch import nn
 
 from fxtl_autopatch._patches.tracing.fx_patcher.race import eager_module
@@ -16,7 +17,6 @@ from fxtl_autopatch._races import work
 from fxtl_autopatch._races.bystanders import beside
 from fxtl_autopatch._races.harness import (
     FOREIGN_TRACER,
-    LOST_PATCHER,
     NESTED,
     SCENARIOS,
     TIMEOUT,
@@ -47,9 +47,9 @@ def warm_math() -> Work:
 _CRASHES = f"{NESTED}|{FOREIGN_TRACER}|ran eagerly|compiled again"
 for _holder in (
     work.symbolic_trace,
-    work.make_fx_trace,
+    make_fx_trace,
     work.aot_trace,
-    work.backward_compile,
+    backward_compile,
     work.export,
 ):
     for _patch, _bystander in (
@@ -176,7 +176,7 @@ def interpreter_outlasts_aot_trace() -> None:
 
 @scenario("make_fx", f"left changed: nn.Module|{LOST_PATCHER}")
 def make_fx_outlasts_aot_trace() -> None:
-    traced = crossed(work.aot_trace, work.make_fx_trace)[1]
+    traced = crossed(work.aot_trace, make_fx_trace)[1]
     expect(same(traced(X), X.sin()), "the graph came out wrong")
     expect_healthy()
 

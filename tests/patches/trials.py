@@ -170,7 +170,7 @@ for _precision in ("64-true", "bf16-true"):
 
 @scenario("model_loading", "the step's dtype")
 def newcomer_during_a_step_in_the_real_dtype():
-    """Beside a thread that has never used torch the dtype is real, until that thread turns to it."""
+    """The dtype is real beside a thread that has never used torch, but not for that thread."""
     from torch import get_default_dtype
 
     def step():

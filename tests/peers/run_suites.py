@@ -1,4 +1,4 @@
-"""Runs other projects' own tests on stock PyTorch and patched, and lists those that only stock passes.
+"""Runs other projects' own tests on stock and patched, and lists those that only stock passes.
 
     python tests/peers/run_suites.py anyio python accelerate peft [--busy]
     python tests/peers/run_suites.py torch      with conda-forge's torch 2.6, which ships its tests

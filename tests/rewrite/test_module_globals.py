@@ -46,17 +46,10 @@ SHAPES = [
     "def F(G):\n    return G",
     "def F(n):\n    G = n\n    return (lambda: G)()",
     "def F(n):\n    G: int = n\n    return G",
-    "def F(n):\n    return [G for G in range(n)], G",
-    "def F(n):\n    return [G for G in [G, n]], {k: G for k in range(2) if G}",
     "def F(n):\n    [(G := k) for k in range(n + 1)]\n    return G",
-    "def F(n):\n    return (lambda G=G: G + n)(), f'{G=}'",
     "def F(n):\n    def inner(a: G = G) -> 'G':\n        return a\n    return inner()",
-    "def F(n):\n    G = 5\n    def inner():\n        global G\n        G = n\n    inner()\n"
-    "    return G",
     "def F(n):\n    G = 5\n    def inner():\n        nonlocal G\n        G += n\n    inner()\n"
     "    return G",
-    "def F(n):\n    class C:\n        G = n\n        a = G\n        def m(self):\n"
-    "            return G\n    return C.a, C().m()",
     "def F(n):\n    import math as G\n    return G.floor(n)",
     "def F(n):\n    try:\n        1 / 0\n    except Exception as G:\n        return str(G)",
     "def F(n):\n    match n:\n        case G:\n            return G",
@@ -79,6 +72,16 @@ SHAPES = [
     "    return registry[at](n)",
     'def F(n):\n    """G, in words."""\n    return G, """\nG at the margin\n"""',
     "def F(\n    n,\n):\n    return (\n        G\n    )  # é",
+]
+# These use the global, and also have a G of their own.
+WITH_NAMESAKES = [
+    "def F(n):\n    return [G for G in range(n)], G",
+    "def F(n):\n    return [G for G in [G, n]], {k: G for k in range(2) if G}",
+    "def F(n):\n    return (lambda G=G: G + n)(), f'{G=}'",
+    "def F(n):\n    G = 5\n    def inner():\n        global G\n        G = n\n    inner()\n"
+    "    return G",
+    "def F(n):\n    class C:\n        G = n\n        a = G\n        def m(self):\n"
+    "            return G\n    return C.a, C().m()",
 ]
 
 
@@ -253,3 +256,9 @@ def test_after_a_late_start_a_call_under_way_sees_the_latest_value_as_on_stock(l
         module.G = 1
         gate.wait(60)
         assert (call.result(60), module.G) == (1, 1)
+
+
+@pytest.mark.parametrize("shape", WITH_NAMESAKES)
+def test_a_function_with_a_namesake_of_the_global_is_refused(load, shape):
+    with pytest.raises(Unfamiliar, match="has its own G"):
+        isolate(load(PRELUDE + shape))

@@ -5,7 +5,8 @@
 
 A seeded director lets one thread at a time take one step, so the threads take turns in some
 stretches and overlap in others. Each draw is known by its seed and by its place in that seed's
-sequence, and must be the one that the model expects. On a GPU both are read from the real generator.
+sequence, and must be the one that the model expects. On a GPU both are read from the real
+generator.
 """
 
 import argparse

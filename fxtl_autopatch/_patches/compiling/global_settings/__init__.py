@@ -150,7 +150,7 @@ def apply(target: Target) -> None:
         for setter, (setting, call) in setters.items():
             note = f"if not _fxtl_in_dynamo(): _fxtl_note({setting}, {call})"
             argument = call.replace("=", ", ").split(", ")[-1]
-            # default_dtype.py may keep a call from reaching C++, and then it is not to be repeated.
+            # default_dtype may keep a call from reaching C++, and then it is not to be repeated.
             in_cpp = surround("_C._set_default_dtype(d)", by=f"{note}\nBODY")
             edit = in_cpp if setter == "set_default_dtype" else prologue(note)
             module.edit(setter, require(argument), edit)

@@ -3,7 +3,7 @@ and leave meta tensors, in other threads' new layers too.
 
 A load swaps functions of torch's and of its own classes for ones that skip work or build on the
 meta device. Now only the thread that swapped a function, and its helpers, reach the replacement. A
-load also sets the default dtype, as Lightning's true precisions do, which default_dtype.py keeps to
+load also sets the default dtype, as Lightning's true precisions do, which default_dtype keeps to
 that thread. So loads do not wait for each other.
 """
 

@@ -77,7 +77,7 @@ class _Seeds(Listener):
                 "Threads have reseeded Python's and NumPy's global generators under each other, "
                 "and one has drawn from them, so none gets the numbers of its own seed.",
                 "Give each a generator of its own, such as random.Random(seed) or "
-                "numpy.random.default_rng(seed), or draw in a DataLoader with num_workers=1 or more.",
+                "numpy.random.default_rng(seed), or draw in a DataLoader that has workers.",
             )
 
     def task_ends(self, task: Job) -> None:

@@ -2,8 +2,8 @@
 back when it ends, to hide its own draws.
 
 That rewinds them under every other thread: dropout masks repeat, seeds are lost, and checkpointing
-recomputes with the wrong mask. Now, beside other threads, a compile draws from copies of the CPU's
-generator and of Python's. It puts back only the GPUs that it drew on, or that its graph runs on.
+recomputes with the wrong mask. Now, beside other threads, a compile draws from copies of torch's
+generators and of Python's, which are dropped when it ends.
 """
 
 import random

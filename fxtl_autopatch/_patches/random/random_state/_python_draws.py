@@ -1,7 +1,8 @@
 """Python's generator, which a compile also saves and puts back.
 
 Beside other threads it is not put back. Instead, the user's code that a compile runs draws from a
-copy. Dynamo knows `random`'s functions by identity, so they are redirected only for those stretches.
+copy. Dynamo knows `random`'s functions by identity, so they are redirected only for those
+stretches.
 """
 
 import random

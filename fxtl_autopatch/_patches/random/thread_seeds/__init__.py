@@ -54,7 +54,7 @@ class _StreamForEveryThread(Listener):
 
 
 def _is_in_a_recompute(helper: Job) -> bool:
-    """Such a helper must draw what the forward's helper drew, so it shares the recompute's stream."""
+    """It must draw what the forward's helper drew, so it shares the recompute's stream."""
     return any(type(each) is Player for each in helper.observers)
 
 

@@ -3,7 +3,7 @@ names for the whole process.
 
 Other threads' modules get traced into the graph and return Proxies. A compile elsewhere takes the
 replacements away in mid-trace, which silently changes the graph. Overlapping traces leave them in
-for good. Here the patcher's records are swapped for ones that act on the tracing thread alone.
+for good. Now the patcher's records are swapped for ones that act on the tracing thread alone.
 """
 
 import functools
