@@ -79,7 +79,7 @@ def _init(tensor: Any, *args: Any, **kwargs: Any) -> None:
     if type(tensor) is torch.Tensor and (dtype := imitated()) is not None:
         first = args[0] if args else 0
         if isinstance(first, int | torch.Size):
-            tensor.data = tensor.to(dtype)
+            tensor.data = torch.empty_like(tensor, dtype=dtype)
         elif not torch.is_tensor(first) and not torch.is_storage(first):
             tensor.data = torch.tensor(first, dtype=dtype, device=tensor.device)
 
