@@ -4,13 +4,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from fxtl_autopatch._races.harness import (
-    TIMEOUT,
-    Gate,
-    Work,
-    during,
-    expect,
-)
+from fxtl_autopatch._races.harness import TIMEOUT, Gate, Work, during, expect
 from fxtl_autopatch._races.work import expect_healthy
 
 Holder = Callable[[Gate], Work]

@@ -16,15 +16,7 @@ from torch import nn
 
 import fxtl_autopatch
 from fxtl_autopatch._patches.libraries.fast_tokenizers.race import length, pausing_tokenizer
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Worker,
-    crossed,
-    during,
-    expect,
-    scenario,
-    start,
-)
+from fxtl_autopatch._races.harness import Gate, Worker, crossed, during, expect, scenario, start
 from fxtl_autopatch._races.libraries import library
 
 from .dtypes import evaluate

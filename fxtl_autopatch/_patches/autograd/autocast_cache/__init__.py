@@ -1,8 +1,8 @@
 """A trainer under autocast gets no gradient beside a thread that evaluates. Before torch 2.11 all
 threads share autocast's cache of cast weights.
 
-A trainer finds the casts that an evaluating thread made under `no_grad`, and gets no gradient. Once
-two threads have been under autocast at the same time, each new block casts afresh.
+A trainer finds the casts that an evaluating thread made under `no_grad`, and gets no gradient. Now
+the cache goes off once two threads have been under autocast at the same time.
 """
 
 import torch

@@ -1,8 +1,8 @@
 """Overlapping calls of `torch.func.jvp` lose their tangents, for C++ has one level of forward-mode
 AD in the whole process.
 
-The first call to end closes the level under the others, whose tangents then come out as zeros.
-Beside other threads, the first call now opens it and the last one closes it.
+The first call to end closes the level under the others, whose tangents then come out as zeros. Now
+the first call opens the level, and the last to end closes it.
 """
 
 import sys

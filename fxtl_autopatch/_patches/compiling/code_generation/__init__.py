@@ -2,7 +2,8 @@
 that run, outside Dynamo's lock.
 
 Threads that start on a new graph together all generate it. Each leaves its table of variable names
-on the graph's nodes, they mix up each other's, and the wrong code is kept. Now each has its own.
+on the graph's nodes, they mix up each other's, and the wrong code is kept. Now each thread has its
+own.
 """
 
 from collections.abc import Iterator

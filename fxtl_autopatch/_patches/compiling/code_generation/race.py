@@ -5,14 +5,7 @@ from typing import Any
 import torch
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Work,
-    crossed,
-    expect,
-    same,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, Work, crossed, expect, same, scenario
 from fxtl_autopatch._races.work import X
 
 

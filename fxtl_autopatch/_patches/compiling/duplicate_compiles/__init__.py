@@ -2,7 +2,7 @@
 
 Each duplicate counts against the recompile limit, and past the limit calls run eagerly. Dynamo's
 cache look-up can also miss an entry that another thread is moving to the front, with the same
-result. So look again, before waiting for the lock and after getting it.
+result. Now a thread looks in the cache again, before waiting for the lock and after getting it.
 """
 
 from collections.abc import Callable

@@ -4,14 +4,7 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Counting,
-    Gate,
-    expect,
-    same,
-    scenario,
-    start,
-)
+from fxtl_autopatch._races.harness import Counting, Gate, expect, same, scenario, start
 
 
 @scenario("duplicate_compiles", "compiles for 6 shapes")

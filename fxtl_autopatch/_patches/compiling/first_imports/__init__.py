@@ -3,8 +3,8 @@ first use, and its modules import one another.
 
 Python locks each module on its own. Two threads that enter the cycle at different points each end
 up with the other's half-run modules, and the failed import can leave torch.compile broken for good.
-Until Dynamo has loaded, its modules and Inductor's share one lock. It is one of importlib's own, so
-Python's deadlock detection sees it.
+Now Dynamo's and Inductor's modules share one import lock until Dynamo has loaded. It is one of
+importlib's own, so Python's deadlock detection sees it.
 """
 
 import functools

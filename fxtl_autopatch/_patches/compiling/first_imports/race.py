@@ -1,9 +1,7 @@
 """The race that `fxtl-autopatch check` runs for first_imports."""
 
 from fxtl_autopatch._races.bystanders import in_a_new_interpreter
-from fxtl_autopatch._races.harness import (
-    scenario,
-)
+from fxtl_autopatch._races.harness import scenario
 
 
 @scenario("first_imports", "partially initialized|deadlock detected")

@@ -6,13 +6,7 @@ from functools import partial
 import torch
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Work,
-    during,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, Work, during, expect, scenario
 
 
 def setting_survives(holder: Callable[[Gate], Work], change: Work, in_force: Work) -> None:

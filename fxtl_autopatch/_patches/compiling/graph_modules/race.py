@@ -6,13 +6,7 @@ import torch
 from torch import nn
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import (
-    Counting,
-    Gate,
-    during,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Counting, Gate, during, expect, scenario
 from fxtl_autopatch._races.work import X
 
 

@@ -6,9 +6,7 @@ threads take turns. The lock is not Dynamo's, so a first backward need not wait 
 
 from fxtl_autopatch._state.locks import Lock
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import (
-    in_turns,
-)
+from fxtl_autopatch._steps.rows import in_turns
 
 PATCH = Patch("crashes when several threads call compile_fx")
 

@@ -2,14 +2,7 @@
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Enough,
-    Gate,
-    Work,
-    crossed,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Enough, Gate, Work, crossed, expect, scenario
 from fxtl_autopatch._races.work import X
 
 

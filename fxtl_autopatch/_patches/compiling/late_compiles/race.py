@@ -1,9 +1,7 @@
 """The race that `fxtl-autopatch check` runs for late_compiles."""
 
 from fxtl_autopatch._races.bystanders import in_a_new_interpreter
-from fxtl_autopatch._races.harness import (
-    scenario,
-)
+from fxtl_autopatch._races.harness import scenario
 
 
 @scenario("late_compiles", "after (interpreter )?shutdown")

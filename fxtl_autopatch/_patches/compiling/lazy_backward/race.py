@@ -4,14 +4,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
-from fxtl_autopatch._races.harness import (
-    METRICS,
-    Counting,
-    Gate,
-    during,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import METRICS, Counting, Gate, during, expect, scenario
 from fxtl_autopatch._races.work import X, boxed
 
 

@@ -3,13 +3,7 @@
 import torch
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import (
-    Gate,
-    during,
-    expect,
-    need,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, during, expect, need, scenario
 
 
 @scenario("metrics_context", "another thread's compile")

@@ -1,9 +1,9 @@
 """Threads that start cold wait for each other's kernels. They compile in turn, and much of each
 turn is spent waiting for g++ or Triton.
 
-If another thread is waiting for its turn, a compile now goes on without its kernels, and waits for
-them once it has let go of the locks. So they are built while the next thread traces, and they are
-still there, or their error is raised, before the call that compiled goes on.
+Now a compile that another thread is waiting for goes on without its kernels, and waits for them
+once it has let go of the locks. So they are built while the next thread traces, and they are still
+there, or their error is raised, before the call that compiled goes on.
 """
 
 import concurrent.futures

@@ -7,16 +7,7 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import (
-    TIMEOUT,
-    Gate,
-    Work,
-    expect,
-    same,
-    scenario,
-    start,
-    wait,
-)
+from fxtl_autopatch._races.harness import TIMEOUT, Gate, Work, expect, same, scenario, start, wait
 from fxtl_autopatch._races.work import X
 
 

@@ -4,14 +4,7 @@ import types
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Counting,
-    Gate,
-    during,
-    expect,
-    same,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Counting, Gate, during, expect, same, scenario
 from fxtl_autopatch._races.work import X
 
 

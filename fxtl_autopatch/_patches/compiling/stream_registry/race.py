@@ -4,14 +4,7 @@ import importlib
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Skip,
-    Work,
-    crossed,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, Skip, Work, crossed, expect, scenario
 
 
 @scenario("stream_registry", "another's stream")

@@ -2,11 +2,7 @@
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    expect,
-    need,
-    scenario,
-)
+from fxtl_autopatch._races.harness import expect, need, scenario
 
 
 @scenario("nested_trace_note", "does not explain")

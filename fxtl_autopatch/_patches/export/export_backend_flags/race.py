@@ -7,11 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import (
-    crossed,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import crossed, expect, scenario
 from fxtl_autopatch._races.work import expect_healthy
 
 

@@ -7,13 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    during,
-    expect,
-    need,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, during, expect, need, scenario
 from fxtl_autopatch._races.work import X, expect_healthy
 
 

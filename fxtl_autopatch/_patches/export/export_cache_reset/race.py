@@ -5,12 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxtl_autopatch._races.harness import (
-    Worker,
-    expect,
-    same,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Worker, expect, same, scenario
 from fxtl_autopatch._races.work import X, warm
 
 

@@ -6,15 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Work,
-    during,
-    expect,
-    need,
-    scenario,
-    targets,
-)
+from fxtl_autopatch._races.harness import Gate, Work, during, expect, need, scenario, targets
 from fxtl_autopatch._races.work import Net, X
 
 

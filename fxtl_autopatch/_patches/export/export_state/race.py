@@ -3,12 +3,7 @@
 import torch
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import (
-    crossed,
-    expect,
-    scenario,
-    targets,
-)
+from fxtl_autopatch._races.harness import crossed, expect, scenario, targets
 from fxtl_autopatch._races.work import Net, X, expect_healthy
 
 

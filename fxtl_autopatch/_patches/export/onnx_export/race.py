@@ -8,13 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxtl_autopatch._races.harness import (
-    Enough,
-    Gate,
-    during,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Enough, Gate, during, expect, scenario
 from fxtl_autopatch._races.work import X
 
 

@@ -2,7 +2,7 @@
 
 Export, AOTAutograd and `functional_call` swap other tensors into the user's own model, and updates
 that are made meanwhile are lost when the old ones come back. The TorchScript ONNX exporter does the
-same to `training`. Each now works on a view of the model that other threads do not see.
+same to `training`. Now each works on a view of the model that other threads do not see.
 
 Another thread's first read of a model cannot be seen in advance, and it may not be made to wait,
 for the swapped forward may be waiting for it. So there is a view beside any living thread.

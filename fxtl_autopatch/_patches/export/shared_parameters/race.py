@@ -6,13 +6,7 @@ import torch
 from torch._functorch.aot_autograd import aot_module_simplified
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import (
-    Gate,
-    during,
-    expect,
-    same,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, during, expect, same, scenario
 from fxtl_autopatch._races.work import X
 
 

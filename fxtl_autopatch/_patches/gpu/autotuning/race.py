@@ -3,14 +3,7 @@
 import importlib.util
 from types import SimpleNamespace
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Skip,
-    Work,
-    crossed,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, Skip, Work, crossed, expect, scenario
 
 
 @scenario("autotuning", "lost its arguments")

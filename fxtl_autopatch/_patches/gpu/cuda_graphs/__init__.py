@@ -2,8 +2,9 @@
 fail.
 
 The step marks and the count of compiled calls are process-wide, so one thread's step lets another's
-graphs overwrite outputs that are still in use, even on another GPU. Now each thread has its own.
-Captures take turns, on their graph's GPU, and each GPU has its own stream for them.
+graphs overwrite outputs that are still in use, even on another GPU. Now each thread has its own
+marks and count, and captures take turns. A capture runs on the GPU of its thread's first capture,
+and each GPU has its own stream for that.
 """
 
 import itertools

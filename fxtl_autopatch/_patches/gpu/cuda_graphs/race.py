@@ -5,11 +5,7 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Worker,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Worker, expect, scenario
 
 
 def tree_manager() -> Any:

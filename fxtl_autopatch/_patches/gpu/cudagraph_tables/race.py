@@ -2,11 +2,7 @@
 
 import importlib
 
-from fxtl_autopatch._races.harness import (
-    Fault,
-    Worker,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Fault, Worker, scenario
 
 
 @scenario("cudagraph_tables", "no tables")

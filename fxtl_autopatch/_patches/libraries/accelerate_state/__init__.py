@@ -2,8 +2,8 @@
 for the whole process.
 
 Trainers in threads then skip each other's optimizer steps, and new TrainingArguments empty the
-state of one that is running. Now a set of those dicts is a Home. A thread goes on with the one that
-it finds, as on stock, unless another running thread is using it: then it makes its own. An
+state of one that is running. Now a thread goes on with the state that it finds, as on stock, unless
+another thread is at work with it: then it makes its own. A set of those dicts is called a Home. An
 Accelerator takes its Home along to the thread that uses it.
 """
 

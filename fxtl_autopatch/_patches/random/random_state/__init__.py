@@ -2,7 +2,7 @@
 back when it ends, to hide its own draws.
 
 That rewinds them under every other thread: dropout masks repeat, seeds are lost, and checkpointing
-recomputes with the wrong mask. Now, beside other threads, a compile draws from copies of torch's
+recomputes with the wrong mask. Now a compile beside other threads draws from copies of torch's
 generators and of Python's, which are dropped when it ends.
 """
 

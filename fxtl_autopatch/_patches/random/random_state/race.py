@@ -5,13 +5,7 @@ from collections.abc import Callable
 import torch
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Work,
-    during,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, Work, during, expect, scenario
 
 
 def draws_do_not_repeat(draw: Work, holder: Callable[[Gate], Work]) -> None:

@@ -1,8 +1,9 @@
 """Without this, a backward pass on a GPU would lose the state of the thread that called it.
 
 On a GPU, backward runs in the engine's own threads. On stock PyTorch they see the globals of a
-surrounding make_fx, config.patch or set_stance; once those are thread-local, they would not. So
-each engine thread works with a copy of the values that its caller had when it called backward.
+surrounding make_fx, config.patch or set_stance; once those are thread-local, they would not. Now
+each of autograd's threads works with a copy of the values that its caller had when it called
+backward.
 """
 
 from contextvars import Context

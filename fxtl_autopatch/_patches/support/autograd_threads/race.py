@@ -5,10 +5,7 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import expect, scenario
 
 
 @scenario("autograd_threads")

@@ -4,12 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch.utils import checkpoint
 
-from fxtl_autopatch._races.harness import (
-    TIMEOUT,
-    Worker,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import TIMEOUT, Worker, expect, scenario
 
 
 @scenario("thread_tracking")

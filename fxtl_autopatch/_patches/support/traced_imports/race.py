@@ -4,11 +4,7 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    expect,
-    same,
-    scenario,
-)
+from fxtl_autopatch._races.harness import expect, same, scenario
 from fxtl_autopatch._races.work import X
 
 

@@ -5,9 +5,7 @@ Now each is a block, which only its thread and that thread's helpers see.
 """
 
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import (
-    block_of_generators,
-)
+from fxtl_autopatch._steps.rows import block_of_generators
 
 PATCH = Patch("set_checkpoint_early_stop() applying to every thread")
 

@@ -4,12 +4,7 @@ from typing import Any
 
 from torch.utils import checkpoint
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    during,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, during, expect, scenario
 from fxtl_autopatch._races.work import X
 
 

@@ -7,9 +7,7 @@ its own list.
 
 from fxtl_autopatch._state.slots import MutableSlot
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import (
-    own_attribute,
-)
+from fxtl_autopatch._steps.rows import own_attribute
 
 PATCH = Patch("a collective being put off by another thread's batch", needs=("autograd_threads",))
 

@@ -2,8 +2,9 @@
 scaled_dot_product_attention for the whole process.
 
 Another thread's attention would take its inputs for one shard of a longer sequence. A second block
-would use the first one's mesh, and lose the replacement when that one ends. It cannot be made to
-wait, for two ranks might let their threads in in different orders, so it gets an error.
+would use the first one's mesh, and lose the replacement when that one ends. Now only the block's
+thread and its helpers get the replacement, and a second thread's block raises an error. It cannot
+be made to wait, for two ranks might let their threads in in different orders.
 """
 
 from collections.abc import Iterator

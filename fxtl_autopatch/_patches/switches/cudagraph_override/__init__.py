@@ -4,9 +4,7 @@ Now it is a block, which only its thread and that thread's helpers see.
 """
 
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import (
-    block_of_class,
-)
+from fxtl_autopatch._steps.rows import block_of_class
 
 PATCH = Patch("override_cudagraphs() applying to every thread")
 

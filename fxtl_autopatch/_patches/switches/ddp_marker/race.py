@@ -2,12 +2,7 @@
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    during,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, during, expect, scenario
 from fxtl_autopatch._races.work import inside
 
 

@@ -1,7 +1,7 @@
 """Threads that call `torch.set_default_dtype` get each other's dtype, for C++ has only one.
 
-The thread that acts first gets the real dtype, and a bare call still sets it for every thread. A
-thread that sets a different one meanwhile imitates its dtype, so that both keep their own.
+The thread that acts first gets the real dtype, and a bare call still sets it for every thread. Now
+a thread that sets a different one meanwhile imitates its dtype, so that both keep their own.
 
 A library sets the dtype only in order to put it back, so its dtype is not meant for other threads.
 It is imitated if another thread uses torch, and while a model is being built beside any thread.

@@ -5,9 +5,7 @@ thread has its own.
 """
 
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import (
-    per_thread,
-)
+from fxtl_autopatch._steps.rows import per_thread
 
 PATCH = Patch("one thread's dispatch mode turning compiles off")
 

@@ -3,8 +3,8 @@ switches, which are process-wide in C++ before torch 2.15.
 
 With one thread's `skip_guard_eval_unsafe`, another's call runs a stale graph. With its
 `fullgraph=True`, another's runs eagerly after a graph break, and a recompute then saves other
-tensors than its forward. A right result needs neither switch, so both stay off from the moment that
-a second thread calls compiled code.
+tensors than its forward. A right result needs neither switch. Now both stay off from the moment
+that a second thread calls compiled code.
 """
 
 import copy

@@ -4,12 +4,7 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    during,
-    need,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, during, need, scenario
 from fxtl_autopatch._races.work import X, inside
 
 

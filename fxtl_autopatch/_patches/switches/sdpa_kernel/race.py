@@ -3,11 +3,7 @@
 import torch
 from torch.nn import attention
 
-from fxtl_autopatch._races.harness import (
-    crossed,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import crossed, expect, scenario
 from fxtl_autopatch._races.work import inside
 
 

@@ -1,7 +1,7 @@
 """One thread's `with torch.compiler.set_stance(...)` applies to all threads.
 
 Shared, one thread's "force_eager" or `skip_guard_eval_unsafe` makes the others run eagerly or
-return stale results. As a `with` block or a decorator the stance is now a block. As a plain call it
+return stale results. Now a `with` statement or a decorator makes it a block. As a plain call it
 stays process-wide.
 """
 

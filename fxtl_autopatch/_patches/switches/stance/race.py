@@ -2,14 +2,7 @@
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Counting,
-    Gate,
-    during,
-    expect,
-    need,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Counting, Gate, during, expect, need, scenario
 from fxtl_autopatch._races.work import X, warm
 
 

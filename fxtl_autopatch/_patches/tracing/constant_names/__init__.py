@@ -8,9 +8,7 @@ from collections import defaultdict
 
 from fxtl_autopatch._state.slots import MutableSlot
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import (
-    own_attribute,
-)
+from fxtl_autopatch._steps.rows import own_attribute
 
 PATCH = Patch("a graph's keys depending on another thread's trace", needs=())
 

@@ -4,9 +4,7 @@ The kernel then makes its sizes in the wrong shape environment. Now each thread 
 """
 
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import (
-    per_thread,
-)
+from fxtl_autopatch._steps.rows import per_thread
 
 PATCH = Patch("get_ctx() returning another thread's context")
 

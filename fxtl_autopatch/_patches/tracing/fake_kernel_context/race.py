@@ -5,13 +5,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Work,
-    crossed,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, Work, crossed, expect, scenario
 from fxtl_autopatch._races.work import X
 
 

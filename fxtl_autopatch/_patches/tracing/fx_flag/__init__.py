@@ -1,13 +1,11 @@
 """Compiled calls raise "Detected that you are using FX to symbolically trace" while another thread
 traces or compiles.
 
-Every compiled call checks one flag, and every compile sets it. Now each thread has its own.
+Every compiled call checks one flag, and every compile sets it. Now each thread has its own flag.
 """
 
 from fxtl_autopatch._steps.patch import FOR_ISOLATION, Patch
-from fxtl_autopatch._steps.rows import (
-    per_thread,
-)
+from fxtl_autopatch._steps.rows import per_thread
 
 PATCH = Patch(
     "'Detected that you are using FX to symbolically trace'",

@@ -2,10 +2,7 @@
 
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.bystanders import beside
-from fxtl_autopatch._races.harness import (
-    NESTED,
-    scenario,
-)
+from fxtl_autopatch._races.harness import NESTED, scenario
 from fxtl_autopatch._races.work import warm
 
 

@@ -4,13 +4,7 @@ from torch import nn
 
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.bystanders import beside
-from fxtl_autopatch._races.harness import (
-    FOREIGN_TRACER,
-    Work,
-    expect,
-    same,
-    scenario,
-)
+from fxtl_autopatch._races.harness import FOREIGN_TRACER, Work, expect, same, scenario
 from fxtl_autopatch._races.work import Net, X
 
 

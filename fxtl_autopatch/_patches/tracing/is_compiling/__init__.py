@@ -5,9 +5,7 @@ store that all requests share. Now each thread has its own flags.
 """
 
 from fxtl_autopatch._steps.patch import FOR_ISOLATION, Patch
-from fxtl_autopatch._steps.rows import (
-    per_thread,
-)
+from fxtl_autopatch._steps.rows import per_thread
 
 PATCH = Patch("eager code believing that it is being compiled", needs=(*FOR_ISOLATION, "fx_flag"))
 

@@ -4,12 +4,7 @@ import torch
 
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.bystanders import Holder
-from fxtl_autopatch._races.harness import (
-    Gate,
-    during,
-    expect,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, during, expect, scenario
 
 
 def _flags() -> list[str]:

@@ -5,14 +5,7 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    during,
-    expect,
-    need,
-    same,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, during, expect, need, same, scenario
 from fxtl_autopatch._races.work import X
 
 

@@ -5,9 +5,7 @@ Now each thread has its own map.
 """
 
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import (
-    per_thread,
-)
+from fxtl_autopatch._steps.rows import per_thread
 
 PATCH = Patch("overlapping jit traces losing their submodules")
 

@@ -2,14 +2,7 @@
 
 import torch
 
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Work,
-    crossed,
-    expect,
-    need,
-    scenario,
-)
+from fxtl_autopatch._races.harness import Gate, Work, crossed, expect, need, scenario
 from fxtl_autopatch._races.work import Net, X
 
 

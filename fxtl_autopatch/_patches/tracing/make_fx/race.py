@@ -7,14 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxtl_autopatch._races.bystanders import Holder
-from fxtl_autopatch._races.harness import (
-    Gate,
-    Work,
-    crossed,
-    expect,
-    scenario,
-    targets,
-)
+from fxtl_autopatch._races.harness import Gate, Work, crossed, expect, scenario, targets
 from fxtl_autopatch._races.work import X, expect_healthy
 
 
