@@ -32,7 +32,9 @@ _routes: dict[object, tuple[Any, str]] = {}
 
 def _route(keys: Any) -> tuple[Any, str]:
     remaining = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-    return _routes.setdefault(_key_of(keys), (remaining, remaining.highestPriorityTypeId().name))
+    # The Python dispatcher, which is on in much of a compile, stays in every set.
+    backend = remaining.remove(_C.DispatchKey.PythonDispatcher).highestPriorityTypeId()
+    return _routes.setdefault(_key_of(keys), (remaining, backend.name))
 
 
 def _kernel(operator: Any, draw: Callable[..., Any]) -> Callable[..., Any]:

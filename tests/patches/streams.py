@@ -244,3 +244,18 @@ def backend_draws_beside_another_thread():
     torch.manual_seed(0), random.seed(0)
     first = during(gate, lambda: torch.compile(lambda t: t + 1, backend=drawing)(X), both)[1]
     expect([first, both()] == wanted, "the backend's draws stayed, or others were drawn twice")
+
+
+@scenario("random_streams", "seed was lost")
+def seeded_draws_under_the_python_dispatcher():
+    """A compile turns that dispatcher on, and backends draw inside it."""
+
+    def drawing(seed, gate):
+        torch.manual_seed(seed)
+        gate.stop()
+        with torch._dispatch.python.enable_python_dispatcher():
+            return draw()
+
+    alone = drawing(1, Gate()), drawing(2, Gate())
+    beside = crossed(*(lambda gate, seed=seed: partial(drawing, seed, gate) for seed in (1, 2)))
+    expect(beside == alone, "a thread's seed was lost")
