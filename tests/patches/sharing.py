@@ -13,6 +13,7 @@ from queue import SimpleQueue
 import torch
 from patches.more_work import LOST_PATCHER
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.func import functional_call
 from torch.nn import attention
 
@@ -368,7 +369,7 @@ def running_server_derives_a_weight():
 def compile_beside_another_kernel_choice():
     def kernels():
         graphs = []
-        backend = work.aot_autograd(fw_compiler=lambda g, i: graphs.append(g) or work.boxed(g, i))
+        backend = aot_autograd(fw_compiler=lambda g, i: graphs.append(g) or work.boxed(g, i))
         torch.compile(lambda t: attend(t), backend=backend)(torch.ones(1, 2, 4, 8))
         return [str(node.target) for node in graphs[0].graph.nodes]
 

@@ -135,7 +135,7 @@ def lone_trainer_and_tokenizer():
     lengths = [length(tokenizer, truncation=True, max_length=8), length(tokenizer)]
     return (
         [model.layer.weight.tolist() for model in models],
-        (files, re.sub(r"[\d:.]+(it/s)?|\s+", "", shown.getvalue())),
+        (files, re.sub(r"it/s|[^A-Za-z]", "", shown.getvalue())),  # the rest depends on timing
         (random.random(), numpy.random.rand(), torch.rand(1).item()),
         (lengths, tokenizer.backend_tokenizer.truncation),
     )
