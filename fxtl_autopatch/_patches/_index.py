@@ -22,7 +22,7 @@ ROWS: tuple[tuple[str, str, str, str, str], ...] = (
     ('traced_imports', 'support', 'an import of a patched module breaking the graph', 'torch._dynamo.symbolic_convert', 'thread_tracking'),
     ('constant_names', 'tracing', "a graph's keys depending on another thread's trace", 'torch.fx._symbolic_trace', 'thread_tracking'),
     ('fake_kernel_context', 'tracing', "get_ctx() returning another thread's context", 'torch._library.fake_impl torch._library.abstract_impl', 'thread_tracking autograd_threads traced_imports'),
-    ('fx_patcher', 'tracing', "modules being traced into another thread's graph", 'torch.fx._symbolic_trace torch torch._dynamo.guards', 'thread_tracking autograd_threads traced_imports'),
+    ('fx_patcher', 'tracing', "modules being traced into another thread's graph", 'torch.fx._symbolic_trace torch._dynamo.guards', 'thread_tracking autograd_threads traced_imports'),
     ('fx_flag', 'tracing', "'Detected that you are using FX to symbolically trace'", 'torch.fx._symbolic_trace', 'thread_tracking autograd_threads traced_imports fx_patcher'),
     ('is_compiling', 'tracing', 'eager code believing that it is being compiled', 'torch.compiler', 'thread_tracking autograd_threads traced_imports fx_flag'),
     ('jit_script', 'tracing', 'models that are scripted side by side failing', 'torch.jit._script torch.jit._recursive', 'thread_tracking'),

@@ -3,11 +3,10 @@ locks make the threads take turns there.
 
 Stock PyTorch does not wait at these places, so the holder of a lock may be waiting for a helper
 that wants the same lock. A holder therefore hands its helpers a second mutex, for which they take
-turns among themselves. Use a lock as `with lock.mutex(), lock.held():`. The mutex is C's own, so no
-interrupt can come between taking it and the `with` statement that will release it.
+turns among themselves. Use a lock as `with lock.mutex(), lock.held():`. No interrupt can come
+between taking the mutex and the `with` statement that will release it.
 """
 
-import _thread
 import os
 import weakref
 from collections.abc import Iterator
@@ -16,12 +15,13 @@ from typing import Any
 
 from . import shared_changes
 from .blocks import Switch
+from .mutex import Mutex
 from .slots import RaceCount
 
 
 class _Level:
     def __init__(self) -> None:
-        self.mutex: Any = _thread.RLock()
+        self.mutex: Any = Mutex()
         self.is_held = False
         _levels.add(self)
 

@@ -6,18 +6,18 @@ first restores too early and the second restores the first one's change, for goo
 """
 
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
+from .mutex import Mutex
 from .threads import get_ident
 
 # A change is what makes it and what takes it back. Preparing one must itself change nothing.
 Change = tuple[Callable[[], object], Callable[[], object]]
 
 # Held for bookkeeping only, never while user code runs.
-lock = threading.RLock()
+lock = Mutex()
 _held: dict[Hashable, tuple[dict[object, int], Callable[[], object]]] = {}
 _INHERITED = object()
 
@@ -94,7 +94,7 @@ def _release_vanished_threads() -> None:
     """The parent takes no lock for a fork. Other libraries hold theirs across one, in an order that
     nobody controls."""
     global lock
-    lock = threading.RLock()
+    lock = Mutex()
     for key, (holders, _) in reversed(list(_held.items())):
         for holder, thread in list(holders.items()):
             if thread != get_ident():

@@ -48,7 +48,7 @@ def routes_reads() -> bool:
 
 def draw(place: Device, key: Key, run: Action, operator: object, args: tuple[Any, ...]) -> Any:
     """Call `run` with the generator to draw from, or with None for torch's own."""
-    if place.lock._is_owned():  # type: ignore[attr-defined]
+    if place.lock._is_owned():
         return run(None)  # one operator draws through another
     values = local.values
     job = values[JOB]

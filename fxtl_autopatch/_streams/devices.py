@@ -5,7 +5,6 @@ generator, past every patch. So that generator holds the stream that was last us
 other streams wait in copies. With one thread a GPU, it never changes hands.
 """
 
-import _thread
 import itertools
 import os
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from .._state.jobs import MAIN, Job
+from .._state.mutex import Mutex
 
 Action = Callable[[Any], Any]  # is given a generator
 # The keys of streams in `Job.own` are these two, and the index of a GPU.
@@ -32,7 +32,7 @@ class Stream:
 
     def __init__(self, key: Key, start: Action | None) -> None:
         self.key, self.number, self._start = key, next(numbers), start
-        self.lock: Any = _thread.RLock()
+        self.lock: Any = Mutex()
         self.generator: Any = None  # its copy; None before its first use, and while it is held
         self.uses = 0  # draws and rewinds
         self.moves = 0  # those, and jumps
@@ -64,7 +64,7 @@ class Device:
     mutex that each draw takes on stock."""
 
     def __init__(self, real: Any, held: Stream) -> None:
-        self.real, self.held, self.lock = real, held, _thread.RLock()
+        self.real, self.held, self.lock = real, held, Mutex()
         held._start = None
         self.is_busy = False  # only a hint, so that a draw from another stream need not wait
         self.user: Job | None = None  # the job that last drew here

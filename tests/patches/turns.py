@@ -197,6 +197,8 @@ def interrupted_at(place, work):
     places = itertools.count()
 
     def profile(frame, event, argument):
+        if work is os.fork and "fxtl_autopatch" not in frame.f_globals.get("__name__", ""):
+            return  # other packages' handlers do not survive this
         if event in ("call", "c_return") and next(places) == place:
             raise KeyboardInterrupt
 

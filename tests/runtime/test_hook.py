@@ -235,7 +235,7 @@ import torch
 del torch.compiler.is_dynamo_compiling
 fxtl_autopatch.install()
 torch.fx.symbolic_trace(torch.nn.ReLU())
-print(fxtl_autopatch.status()["fx_patcher"]["reason"])
+print(fxtl_autopatch.status()["thread_tracking"]["reason"])
 """
     assert python(code).stdout.startswith("torch: it has no compiler.is_dynamo_compiling: expected")
 

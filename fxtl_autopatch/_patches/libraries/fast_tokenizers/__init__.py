@@ -14,6 +14,7 @@ from typing import Any
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import require, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.mutex import Mutex
 from fxtl_autopatch._state.slots import RaceCount, Slot
 from fxtl_autopatch._steps.patch import Patch
 
@@ -39,14 +40,14 @@ class _Call:
         self.passed = 0  # how often a later request has gone ahead of it
 
 
-_changed = threading.Condition()
+_changed = threading.Condition(_mutex := Mutex())
 _calls: list[_Call] = []  # those that are running or waiting, oldest first
 _own = Slot(None)
 _waits = RaceCount()
 
 
 def _leave(call: _Call) -> None:
-    with _changed:
+    with _mutex:
         _calls[:] = [other for other in _calls if other is not call]
         call.is_running = False
         _changed.notify_all()
@@ -85,7 +86,7 @@ def _turn(tokenizer: Any, settings: Any) -> Iterator[bool]:
         yield True
         return
     rust = tokenizer._tokenizer
-    with _changed:
+    with _mutex:
         _leave(call)
         call.tokenizer, call.settings = id(rust), (*settings, call.splits)
         _calls.append(call)
@@ -124,8 +125,9 @@ def own_methods(target: Target) -> None:
 
 
 def _forget_other_threads() -> None:
-    global _changed
-    _changed, _calls[:] = threading.Condition(), [call for call in _calls if call is _own.get()]
+    global _changed, _mutex
+    _changed = threading.Condition(_mutex := Mutex())
+    _calls[:] = [call for call in _calls if call is _own.get()]
 
 
 if hasattr(os, "register_at_fork"):

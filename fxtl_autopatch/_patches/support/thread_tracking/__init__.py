@@ -218,6 +218,7 @@ _USES = ("__init__", "_call_impl", "named_modules", "named_children", "_save_to_
 
 @PATCH.step("torch")
 def modules(target: Target) -> None:
+    target.get("compiler.is_dynamo_compiling")  # which the prologue calls
     _wrap(threads := target.other("threading"), _start, "Thread.start")
     _wrap(threads, _join, "Thread.join")
     home = target.other("torch.nn.modules.module")

@@ -86,12 +86,6 @@ def apply(target: Target) -> None:
     target.declare("math.__class__", "has a property for each function while FX wraps them")
 
 
-@PATCH.step("torch")
-def folding(target: Target) -> None:
-    """The prologue in nn.Module's methods needs this, which is defined long after FX is."""
-    target.get("compiler.is_dynamo_compiling")
-
-
 @PATCH.step("torch._dynamo.guards")
 def guards(target: Target) -> None:
     """Guard nn.Module's two methods by identity, since their code changes with each trace."""
