@@ -199,6 +199,8 @@ def interrupted_at(place, work):
     def profile(frame, event, argument):
         if work is os.fork and "fxtl_autopatch" not in frame.f_globals.get("__name__", ""):
             return  # other packages' handlers do not survive this
+        if event == "call" and sys.version_info < (3, 11) and frame.f_lasti >= 0:
+            return  # here an error in a resumed generator would skip its `finally`; no signal does
         if event in ("call", "c_return") and next(places) == place:
             raise KeyboardInterrupt
 

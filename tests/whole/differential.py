@@ -33,6 +33,7 @@ SETTINGS = ("alone", "ticking", "inside", "busy", "pool", "instrumented", "devic
 INTENDED = {
     "the main thread's config assignments reach other threads": "they are made in the pool too",
     "a device thread reads its caller's config on 2.12 and later": "no limit is set for a device",
+    "under an imitated dtype, C++'s warnings name the mode's file": "that step's files are cut",
     "the nested-trace error has a note": "notes are not compared",
     "a strict export keeps what another live thread compiled": "the pool has one worker",
 }
@@ -131,6 +132,8 @@ def run_program(number, setting):
                 step(random.Random(seed))
             arguments = step, seed, said
             seen = pool.submit(observe, *arguments).result(TIMEOUT) if pool else observe(*arguments)
+            if step is steps.train_in_a_precision:
+                seen["warnings"] = [warning[:2] for warning in seen["warnings"]]
             log.append({"step": f"{step.__name__} {seed}", **seen})
 
     for block, part in program(number, setting):
