@@ -74,11 +74,12 @@ def _drawing_operators() -> list[Any]:
         n for key in backends for n in _C._dispatch_get_registrations_for_dispatch_key(key)
     }:
         base, _, overload = name.removeprefix("aten::").partition(".")
-        if not name.startswith("aten::") or has_kernel(name, "BackendSelect"):
+        if not name.startswith("aten::"):
             continue
         is_fused = _C._has_cuda and base in _FUSED and not overload
-        arguments = _C._get_schema(f"aten::{base}", overload).arguments
-        if is_fused or any(argument.name == "generator" for argument in arguments):
+        # Printing a schema takes a fraction of the time that listing its arguments does.
+        draws = is_fused or "Generator? generator" in str(_C._get_schema(f"aten::{base}", overload))
+        if draws and not has_kernel(name, "BackendSelect"):
             found.append(getattr(getattr(torch.ops.aten, base), overload or "default"))
     return found
 
