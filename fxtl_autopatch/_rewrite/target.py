@@ -117,6 +117,11 @@ class Target:
         if not self.has_feature(name, since):
             raise NotNeeded(f"this torch is older than {name}")
 
+    def only_from(self, since: Version, feature: str) -> None:
+        """For a step whose module has no name by which to tell that torch has the feature."""
+        if self.version < since:
+            raise NotNeeded(f"this torch is older than {feature}")
+
     def only_if_imports(self, name: str) -> None:
         """For a step that follows `from module import name`, which some versions do not have."""
         if not self.has(name):

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import locked, substitute, within
 from fxtl_autopatch._rewrite.target import Target, Version
 from fxtl_autopatch._state.blocks import TemporarySwitch, leaving
@@ -49,8 +48,7 @@ def block_of_class(name: str, manager: str, since: Version) -> tuple[Step, Step]
         target.isolate({name: switch})
 
     def make_blocks(target: Target) -> None:
-        if target.version < since:
-            raise NotNeeded(f"this torch is older than {name}")
+        target.only_from(since, name)
         target.provide(enter=enter, leaving=leaving, **{manager: switch})
         target.edit(f"{manager}.__enter__", within(f"_fxtl_enter(self, _fxtl_{manager})"))
         target.edit(f"{manager}.__exit__", within("_fxtl_leaving(self)"))

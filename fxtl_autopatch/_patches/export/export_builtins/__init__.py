@@ -9,7 +9,6 @@ compiled once more, since its guard sees that the name has changed.
 import builtins
 import sys
 
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import prologue, substitute
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.namespaces import BUILTINS, MATH, behind
@@ -39,8 +38,7 @@ def apply(target: Target) -> None:
 @PATCH.step("torch._dynamo.variables.builder")
 def see_through(target: Target) -> None:
     """Dynamo is to trace the function that the thread would call, and never the dispatcher."""
-    if target.version < (2, 7):
-        raise NotNeeded("this torch is older than _override_builtin_ops")
+    target.only_from((2, 7), "_override_builtin_ops")
     target.edit("VariableBuilder.__call__", prologue("value = _fxtl_behind(value)"), behind=behind)
 
 

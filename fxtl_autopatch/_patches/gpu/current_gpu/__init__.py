@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import prologue, substitute
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._steps.patch import Patch
@@ -50,14 +49,12 @@ def _guard(output: Any, module: Any) -> None:
         guards.install_guard(call.make_guard(guards.GuardBuilder.EQUALS_MATCH))
 
 
-def _only_with_the_guard(target: Target) -> None:
-    if target.version < (2, 6):
-        raise NotNeeded("this torch is older than guards on a call's result")
+_NEEDS = (2, 6), "guards on a call's result"
 
 
 @PATCH.step("torch._dynamo.output_graph")
 def guards(target: Target) -> None:
-    _only_with_the_guard(target)
+    target.only_from(*_NEEDS)
     guarding = prologue("_fxtl_guard_current_gpu(self, gm)")
     target.edit("OutputGraph.call_user_compiler", guarding, guard_current_gpu=_guard)
 
@@ -65,7 +62,7 @@ def guards(target: Target) -> None:
 @PATCH.step("torch._inductor.codecache")
 def graph_cache(target: Target) -> None:
     """The first GPU keeps stock's keys."""
-    _only_with_the_guard(target)
+    target.only_from(*_NEEDS)
     in_key = prologue("if _fxtl_gpu := _fxtl_current_gpu_of(gm): self.current_gpu = _fxtl_gpu")
     target.edit("FxGraphHashDetails.__init__", in_key, current_gpu_of=_current_gpu_of)
 
@@ -78,7 +75,7 @@ def _with_gpu(default_device: str, device: object) -> object:
 
 @PATCH.step("torch._subclasses.fake_tensor")
 def fake_tensor_cache(target: Target) -> None:
-    _only_with_the_guard(target)
+    target.only_from(*_NEEDS)
     target.unless_fixed("_pin_device_index")
     in_key = "_fxtl_with_gpu(HERE, kwargs['device']) if 'device' in kwargs else HERE"
     edit = substitute("torch._C._get_default_device()", by=in_key)

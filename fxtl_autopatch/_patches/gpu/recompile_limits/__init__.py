@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import prologue, substitute, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.slots import RaceCount
@@ -152,20 +151,18 @@ def limits(target: Target) -> None:
     target.count(_spared)
 
 
-def _only_with_limits(target: Target) -> None:
-    if target.version < (2, 7):
-        raise NotNeeded("this torch is older than exceeds_recompile_limit")
+_NEEDS = (2, 7), "exceeds_recompile_limit"
 
 
 @PATCH.step("torch._dynamo.variables.builder")
 def values(target: Target) -> None:
-    _only_with_limits(target)
+    target.only_from(*_NEEDS)
     noting = prologue("_fxtl_note_value(self.source, value)")
     target.edit("VariableBuilder.__call__", noting, note_value=_note_value)
 
 
 @PATCH.step("torch._dynamo.output_graph")
 def graphs(target: Target) -> None:
-    _only_with_limits(target)
+    target.only_from(*_NEEDS)
     noting = wrap_body("try: BODY\nfinally: _fxtl_note_current_gpu(self)")
     target.edit("OutputGraph.call_user_compiler", noting, note_current_gpu=_note_current_gpu)
