@@ -47,7 +47,8 @@ def hide_package() -> None:
         rules.SKIP_DIRS.extend(os.path.join(_HOME, folder, "") for folder in _FOLDERS)
         rules._recompile_re()
     skip = _skipper(api)
-    loaded = (name for name in list(sys.modules) if name.startswith(_PREFIXES))
+    # This runs after each patched import, over thousands of names, and `in` is the quicker test.
+    loaded = [name for name in list(sys.modules) if "fxtl" in name and name.startswith(_PREFIXES)]
     for name in {"fxtl_autopatch", *loaded} - _hidden:
         module = sys.modules[name]
         if not (name.endswith(".race") or getattr(module.__spec__, "_initializing", False)):
