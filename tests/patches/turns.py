@@ -59,6 +59,14 @@ def draws_run_no_python_until_there_is_something_to_keep_apart():
 
 
 @scenario("(unharmed)")
+def freeing_a_future_runs_no_python():
+    """Python would drop a Ctrl-C that landed in such code."""
+    with ThreadPoolExecutor(1) as pool:
+        futures = [pool.submit(int) for _ in range(3)]
+    expect(python_calls(futures.clear) == 0, "a callback ran")
+
+
+@scenario("(unharmed)")
 def paired_transforms_in_threads_that_nobody_joins():
     def request():
         state, noise = torch.get_rng_state(), []

@@ -9,7 +9,6 @@ say that their thread uses torch.
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -73,8 +72,9 @@ class _Submission:
             _safely(helpers.waited_for, task)
 
 
-# By the future, or other pending result, that the pool gave for each.
-_submissions: "weakref.WeakKeyDictionary[Any, _Submission]" = weakref.WeakKeyDictionary()
+# The attribute in which a future, or other pending result, keeps its _Submission. A weak dictionary
+# would run Python code whenever a future is freed, and Python drops a Ctrl-C that lands there.
+_SUBMISSION = "_fxtl_submission"
 
 
 def _waiting(awaited: object, wait: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +129,7 @@ def _submit(stock: Method, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
         return stock(pool, *args, **kwargs)
     pending = stock(pool, submission.for_the_pool(), *args[1:], **kwargs)
     if pending is not None:
-        _safely(_submissions.__setitem__, pending, submission)
+        _safely(setattr, pending, _SUBMISSION, submission)
     return pending
 
 
@@ -150,7 +150,7 @@ def _map(stock: Method, pool: Any, /, func: Any, *args: Any, **kwargs: Any) -> A
 
 
 def _take(stock: Method, pending: Any, /, *args: Any, **kwargs: Any) -> Any:
-    submission = _safely(_submissions.get, pending)
+    submission = _safely(getattr, pending, _SUBMISSION, None)
     try:
         if submission is None:
             return stock(pending, *args, **kwargs)
