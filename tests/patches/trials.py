@@ -215,3 +215,26 @@ def tokenizer_under_free_running_requests():
         return all(length(tokenizer, **settings) == wanted for settings, wanted in requests)
 
     expect(all(w.result() for w in [Worker(partial(serve, n)) for n in range(6)]), "a wrong length")
+
+
+@scenario("fast_tokenizers", "the target language's tag")
+def request_beside_a_target_text():
+    kind, gate = library("transformers").NllbTokenizerFast, Gate()
+
+    class Pausing(kind):
+        def _switch_to_target_mode(self):
+            super()._switch_to_target_mode()
+            gate.stop()
+
+    rust, vocabulary = library("tokenizers"), ["<s>", "<pad>", "</s>", "<unk>", "a"]
+    letters = rust.Tokenizer(rust.models.BPE({t: n for n, t in enumerate(vocabulary)}, []))
+    tokenizer = Pausing(tokenizer_object=letters, src_lang="eng_Latn", tgt_lang="fra_Latn")
+    english, french = tokenizer.convert_tokens_to_ids(["eng_Latn", "fra_Latn"])
+    labels, inputs = during(
+        gate,
+        lambda: tokenizer(text_target="a")["input_ids"],
+        lambda: [tokenizer.encode("a"), tokenizer("a")["input_ids"]],
+        may_wait=True,
+    )
+    expect([ids[0] for ids in inputs] == [english] * 2, "a request got the target language's tag")
+    expect(labels[0] == french != english, "the labels got the source language's tag")

@@ -3,6 +3,9 @@
 transformers sets those on the Rust tokenizer and then calls it, so a second request can change them
 in between, or fail with "Already borrowed". Now requests with equal settings run side by side, and
 one with other settings waits until they are done.
+
+A tokenizer for translation, such as NLLB's, also switches itself to the source or the target
+language in every call. Calls to one of those go one at a time.
 """
 
 import os
@@ -14,6 +17,7 @@ from typing import Any
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import require, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.mutex import Mutex
 from fxtl_autopatch._state.slots import RaceCount, Slot
 from fxtl_autopatch._steps.patch import Patch
@@ -28,6 +32,13 @@ _IN_TURN = f"""
 with _fxtl_turn(self, ({_SETTINGS})) as _fxtl_is_first:
     if _fxtl_is_first:
         BODY
+"""
+_ONE_AT_A_TIME = """
+if _fxtl_has_two_languages(self):
+    with (_fxtl_held := _fxtl_lock_of(self, _fxtl_waits)).mutex(), _fxtl_held.held():
+        BODY
+else:
+    BODY
 """
 
 
@@ -122,6 +133,18 @@ def own_methods(target: Target) -> None:
     if not target.source.mentions("set_truncation_and_padding"):
         raise NotNeeded("this tokenizer is not a fast one")
     target.edit_naming("set_truncation_and_padding", within("_fxtl_calling()"), calling=_calling)
+
+
+@PATCH.step("transformers.tokenization_utils_base")
+def languages(target: Target) -> None:
+    def has_two_languages(tokenizer: object) -> bool:
+        switch = getattr(type(tokenizer), "_switch_to_target_mode", None)
+        # Before transformers 5, every tokenizer inherits one that does nothing.
+        return switch is not None and switch.__module__ != target.module.__name__
+
+    target.provide(has_two_languages=has_two_languages, lock_of=lock_of, waits=_waits)
+    for method in ("__call__", "encode"):
+        target.edit(f"PreTrainedTokenizerBase.{method}", wrap_body(_ONE_AT_A_TIME))
 
 
 def _forget_other_threads() -> None:
