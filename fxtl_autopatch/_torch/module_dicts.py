@@ -65,9 +65,13 @@ def _reader(stock: Callable[[Any, str], Any]) -> Any:
     return functools.lru_cache(0)(read)
 
 
+def without_hook(getattribute: Any) -> Any:
+    """A class's `__getattribute__` as it is on stock."""
+    return getattr(getattribute, "stock", getattribute)
+
+
 def hook_on(kind: type) -> shared_changes.Change:
-    stock: Any = kind.__getattribute__
-    reader = _reader(getattr(stock, "stock", stock))  # a base class may have the hook already
+    reader = _reader(without_hook(kind.__getattribute__))  # a base class may have it already
     return shared_changes.assignment(kind, "__getattribute__", reader)
 
 

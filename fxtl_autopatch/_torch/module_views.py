@@ -95,12 +95,14 @@ class _View:
 
 
 @contextmanager
-def own_view(model: Any, *, for_export: bool = False, real: bool = True) -> Iterator[None]:
+def own_view(
+    model: Any, *, for_export: bool = False, with_containers: bool = False, real: bool = True
+) -> Iterator[None]:
     """Give this thread, and the helpers that it starts, a view of each of the model's modules.
 
-    An export records no operator of another thread's, so no helper shares its view. It also puts
-    back the model's lists and dicts, so those are copied too. Unless `real`, the modules keep the
-    other threads' dicts, which suits work that never compiles.
+    An export records no operator of another thread's, so no helper shares its view. Work that puts
+    back the model's lists and dicts needs a view `with_containers`, which has copies of those too.
+    Unless `real`, the modules keep the other threads' dicts, which suits work that never compiles.
     """
     modules = {id(module): module for module in torch.nn.Module.modules(model)}
     changes = {kind: partial(module_dicts.hook_on, kind) for kind in map(type, modules.values())}
@@ -128,7 +130,7 @@ def own_view(model: Any, *, for_export: bool = False, real: bool = True) -> Iter
             copies: dict[int, Any] = {}
             for identity, module in modules.items():
                 views.append(view := _View(module, keeps_original=is_first))
-                if for_export:
+                if with_containers:
                     view.copy_containers(copies)
                 own[identity] = view.begin()
             module_dicts.make_real(modules if real else ())

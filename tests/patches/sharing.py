@@ -231,6 +231,38 @@ def cond_and_fullgraph_inside_a_swap():
     return str(found)
 
 
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small, self.calls, self.totals = nn.Linear(4, 4), 1, {"all": 2}
+
+    def forward(self, x):
+        self.calls += 1
+        self.totals["all"] += 5
+        return self.small(x) + self.calls + self.totals["all"]
+
+
+@scenario("(alone)")
+def dynamo_traces_assignments_inside_a_swap():
+    torch.manual_seed(0)
+    model, exported = Counter(), Counter()
+    model.compile(backend="eager", fullgraph=True)
+    found = [functional_call(model, {"small.bias": nn.Parameter(X[0] * n)}, X) for n in (1, 2)]
+    found += [model(X), model.calls, model.totals]
+    if torch.__version__ >= "2.6":
+        found.append(torch.export.export(exported, (X,), strict=True).module()(X))
+    return str([*found, exported.calls, exported.totals])
+
+
+@scenario("(unharmed)")
+def dynamo_traces_assignments_beside_anothers_swap():
+    swapped, own, gate = Counter(), Counter(), Gate()
+    swapped.register_forward_pre_hook(lambda *_: gate.stop())
+    compiled = torch.compile(own, backend="eager", fullgraph=True)
+    during(gate, lambda: functional_call(swapped, {}, X), lambda: compiled(X))
+    expect((own.calls, swapped.calls) == (2, 2), "an assignment was lost")
+
+
 @scenario("(alone)")
 def overlapping_flags_give_no_warning_that_stock_does_not():
     """Writing oneDNN's TF32 switch warns, on a build that lacks it."""

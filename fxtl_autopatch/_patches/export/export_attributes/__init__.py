@@ -39,7 +39,10 @@ def buffers(target: Target) -> None:
 @PATCH.step("torch.export._trace")
 def exports(target: Target) -> None:
     lock = functools.partial(lock_of, count=(waits := RaceCount()), admits_helpers=False)
-    # Older versions put nothing back, so what a forward does to a list must stay done.
-    edits = [within("_fxtl_view_of(mod, for_export=True)")] * (target.version >= (2, 5))
+    # Where torch puts nothing back, what a forward does to a list must stay done. That is in every
+    # export before 2.5, and in a strict one before 2.10.
+    puts_back = "True" if target.version >= (2, 10) else "not strict"
+    on_a_view = within(f"_fxtl_view_of(mod, for_export=True, with_containers={puts_back})")
+    edits = [on_a_view] * (target.version >= (2, 5))
     target.edit("_export", *edits, locked("_fxtl_lock_of(mod)"), lock_of=lock, view_of=view_of)
     target.count(waits)

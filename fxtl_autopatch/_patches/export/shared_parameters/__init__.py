@@ -93,6 +93,15 @@ def frames(target: Target) -> None:
     target.edit("ConvertFrameAssert.__call__", *edits, before_a_compile=showing, dynamo=DYNAMO)
 
 
+@PATCH.step("torch._dynamo.side_effects")
+def traced_assignments(target: Target) -> None:
+    """Dynamo refuses to trace `self.x = …` on a class that has a hook for reads, such as ours."""
+    hook = 'inspect.getattr_static(cls, "__getattribute__", None)'
+    edit = substitute(hook, by="_fxtl_without_hook(HERE)")
+    name = "SideEffects.cls_supports_mutation_side_effects"
+    target.edit(name, edit, without_hook=module_dicts.without_hook)
+
+
 def _own_dicts_for_guards() -> None:
     if own := module_dicts.own_dicts.get():
         module_dicts.make_real(own)
