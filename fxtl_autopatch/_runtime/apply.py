@@ -286,8 +286,10 @@ def _without(module: str, error: Exception) -> None:
     missing = isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name))
     version = _torch_version()
     first, gone = LIFETIMES.get(module, (None, None))
+    # Some of torch's modules need a package that torch does not bring, such as onnxscript.
+    needs_a_package = isinstance(error, ImportError) and not _in_torch(error.name or module)
     for name in _active(module):
-        if not _in_torch(module):  # a library that nobody can import has no races
+        if not _in_torch(module) or needs_a_package:  # what nobody can import has no races
             why = "is not installed" if missing else f"cannot be imported: {error}"
             _not_needed[name][module] = f"{module} {why}"
         elif missing and ((first and version < first) or (gone and version >= gone)):

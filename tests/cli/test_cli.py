@@ -76,6 +76,19 @@ def test_status_when_disabled(value, cause):
     assert report["pth"]["ran"] and not report["protected"]
 
 
+def test_status_with_nothing_optional_installed(new_venv, dist, libraries, tmp_path):
+    """Some of torch's modules need a package that torch does not bring, such as onnxscript."""
+    optional = ("onnx", "numpy", "triton", "tqdm", "anyio", "lightning", "pytorch_lightning")
+    optional += ("transformers", "diffusers", "accelerate", "peft")
+    (bare := tmp_path / "bare").mkdir()
+    for item in libraries.iterdir():
+        if not item.name.startswith(optional):
+            (bare / item.name).symlink_to(item)
+    env = new_venv(bare).install(dist["wheel"])
+    report = json.loads(cli("status", "--json", interpreter=env.python).stdout)
+    assert report["protected"] and report["patches"]["onnx_export"]["state"] == "applied"
+
+
 def test_status_and_check_without_torch(new_venv, dist):
     env = new_venv().install(dist["wheel"])
     uv("pip", "install", "--python", env.python, "importlib-metadata")
