@@ -76,7 +76,7 @@ def test_status_when_disabled(value, cause):
     assert report["pth"]["ran"] and not report["protected"]
 
 
-def test_status_with_nothing_optional_installed(new_venv, dist, libraries, tmp_path):
+def test_status_and_check_with_nothing_optional_installed(new_venv, dist, libraries, tmp_path):
     """Some of torch's modules need a package that torch does not bring, such as onnxscript."""
     optional = ("onnx", "numpy", "triton", "tqdm", "anyio", "lightning", "pytorch_lightning")
     optional += ("transformers", "diffusers", "accelerate", "peft")
@@ -87,6 +87,9 @@ def test_status_with_nothing_optional_installed(new_venv, dist, libraries, tmp_p
     env = new_venv(bare).install(dist["wheel"])
     report = json.loads(cli("status", "--json", interpreter=env.python).stdout)
     assert report["protected"] and report["patches"]["onnx_export"]["state"] == "applied"
+    races = ("context_parallel", "onnx_export")
+    report = json.loads(cli("check", "--json", "--only", *races, interpreter=env.python).stdout)
+    assert report["clean"]
 
 
 def test_status_and_check_without_torch(new_venv, dist):
