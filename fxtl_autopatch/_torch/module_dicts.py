@@ -11,6 +11,7 @@ from typing import Any
 
 from .._state import shared_changes
 from .._state.blocks import Switch
+from .._state.slots import RaceCount
 from .compile_lock import DYNAMO
 
 Members = dict[str, Any]
@@ -20,6 +21,7 @@ _plain_read = object.__getattribute__
 own_dicts = Switch({})  # by the id of a module, the dict that this thread has to itself
 # By id, each module that has several dicts, and the one that all other threads see.
 public: dict[int, tuple[Any, Members]] = {}
+kept_apart = RaceCount()  # reads of such a module by one of those other threads
 
 
 def members_of(module: Any) -> Members:
@@ -41,6 +43,7 @@ def _reader(stock: Callable[[Any, str], Any]) -> Any:
     def read(module: Any, name: str) -> Any:
         key, own, real = id(module), own_dicts.get(), _plain_read(module, "__dict__")
         members = real if key not in public else own[key] if key in own else public[key][1]
+        kept_apart.races_prevented += key in public and key not in own
         if name == "__dict__":
             return members
         # Python switches threads only at calls, so none comes between this test and the read.

@@ -74,7 +74,7 @@ def swaps(target: Target) -> None:
         edits = require("yield"), require("parameters_and_buffers"), wrap_body(_ON_A_VIEW)
         target.edit("_reparametrize_module", *edits, view_of=view_of)
     target.declare("torch.nn.Module.__getattribute__", "is defined on a swapped model's classes")
-    target.count(module_dicts.own_dicts)
+    target.count(module_dicts.kept_apart)
 
 
 @PATCH.step("torch")
