@@ -5,7 +5,7 @@ Threads that share a compiled function all compile it, on one shared shape envir
 queue at that graph and look again. Warm calls take no lock.
 """
 
-from fxtl_autopatch._rewrite.edits import require, surround, wrap_body
+from fxtl_autopatch._rewrite.edits import holding, require, surround, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.slots import RaceCount
@@ -14,15 +14,15 @@ from fxtl_autopatch._steps.patch import Patch
 PATCH = Patch("a first backward compiling twice, or beside a compile")
 
 # In both, the original test for a finished compile is the second look.
-_METHOD = """
+_METHOD = f"""
 if self.compiled_bw is not None:
     return self.compiled_bw
-with (_fxtl_held := _fxtl_lock_of(self, _fxtl_waits)).mutex(), _fxtl_held.held():
+with {holding("_fxtl_lock_of(self, _fxtl_waits)")}:
     BODY
 """
-_INLINE = """
+_INLINE = f"""
 if CompiledFunction.compiled_bw is None:
-    with (_fxtl_held := _fxtl_lock_of(CompiledFunction, _fxtl_waits)).mutex(), _fxtl_held.held():
+    with {holding("_fxtl_lock_of(CompiledFunction, _fxtl_waits)")}:
         BODY
 """
 

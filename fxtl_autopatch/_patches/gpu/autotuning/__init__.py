@@ -9,7 +9,7 @@ it restores them, on itself, where another thread's launch replaces them. Now ea
 from collections.abc import Callable
 from typing import Any
 
-from fxtl_autopatch._rewrite.edits import require, wrap_body
+from fxtl_autopatch._rewrite.edits import holding, require, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.slots import RaceCount
@@ -19,11 +19,11 @@ from fxtl_autopatch._steps.patch import Patch
 PATCH = Patch("two threads' first launch of a kernel crashing", needs=())
 
 # The id tells a tuner from its pickled copy, which starts over.
-_FIRST_LAUNCH_ALONE = """
+_FIRST_LAUNCH_ALONE = f"""
 if self._fxtl_launched == id(self) and len(self.launchers) == 1:
     BODY
 else:
-    with (_fxtl_held := _fxtl_lock_of(self, _fxtl_waits)).mutex(), _fxtl_held.held():
+    with {holding("_fxtl_lock_of(self, _fxtl_waits)")}:
         try:
             BODY
         finally:

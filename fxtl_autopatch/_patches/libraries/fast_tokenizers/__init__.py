@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
-from fxtl_autopatch._rewrite.edits import require, within, wrap_body
+from fxtl_autopatch._rewrite.edits import holding, require, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.mutex import Mutex
@@ -33,9 +33,9 @@ with _fxtl_turn(self, ({_SETTINGS})) as _fxtl_is_first:
     if _fxtl_is_first:
         BODY
 """
-_ONE_AT_A_TIME = """
+_ONE_AT_A_TIME = f"""
 if _fxtl_has_two_languages(self):
-    with (_fxtl_held := _fxtl_lock_of(self, _fxtl_waits)).mutex(), _fxtl_held.held():
+    with {holding("_fxtl_lock_of(self, _fxtl_waits)")}:
         BODY
 else:
     BODY
