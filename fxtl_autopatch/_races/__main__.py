@@ -33,10 +33,21 @@ def _say(name: str, result: str, detail: str, trace: str = "") -> None:
     print(f"\n{TAG}{json.dumps(row)}", flush=True)
 
 
+def _run(name: str) -> object:
+    try:
+        return SCENARIOS[name].run()
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        if package in ("torch", "fxtl_autopatch"):
+            raise
+        # Parts of torch need a package that torch does not bring, such as NumPy.
+        raise Skip(f"it needs the package {package}") from None
+
+
 def _run_here(name: str) -> None:
     faulthandler.dump_traceback_later(3 * TIMEOUT, exit=True)
     try:
-        _say(name, "ok", str(SCENARIOS[name].run() or "; ".join(remarks)))
+        _say(name, "ok", str(_run(name) or "; ".join(remarks)))
     except Skip as reason:
         _say(name, "skip", str(reason))
     except BaseException as error:

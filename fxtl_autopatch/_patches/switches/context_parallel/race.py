@@ -5,14 +5,12 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._races.harness import Gate, during, expect, need, same, scenario
-from fxtl_autopatch._races.libraries import library
 from fxtl_autopatch._races.ranks import first_of_two_ranks, module
 from fxtl_autopatch._races.work import inside
 
 
 def context_parallel() -> Any:
     """Returns a function that makes a block of it."""
-    library("numpy")  # which torch's block needs, and torch does not bring
     mesh = first_of_two_ranks().device_mesh.init_device_mesh("cpu", (2,))
     block = need(module("torch.distributed.tensor.experimental"), "context_parallel")
     return lambda: block(mesh, buffers=[torch.ones(1, 8)], buffer_seq_dims=[1])
