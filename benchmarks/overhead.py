@@ -75,6 +75,9 @@ def calls() -> Iterator[tuple[str, float]]:
     leaf = x.clone().requires_grad_()
     yield "warm call", each(lambda: compiled(x))
     yield "warm step", each(lambda: training(leaf).backward(), 500)
+    deep = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(100)))
+    deep = torch.compile(deep.requires_grad_(False), backend="eager")
+    yield "warm model", each(lambda: deep(x), 20)
     yield "module call", each(lambda: linear(x))
     yield "parameter", each(lambda: linear.weight)
     # Stock PyTorch cannot make this call during a trace, so its figure is with no trace.

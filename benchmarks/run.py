@@ -37,6 +37,7 @@ OVERHEAD = {
     "first compile": ("the first compile, with its imports", 1.05),
     "warm call": ("a warm compiled call of `t + 1`", 1.025),
     "warm step": ("a warm compiled forward and backward, `dynamic=False`", 1.02),
+    "warm model": ("a warm compiled model of 100 `nn.Linear` layers", 1.025),
     "module call": ("an eager `nn.Linear` call", 1.01),
     "idle threads": ("a compile beside 1,000 idle threads", 1.02),
     "parameter": ("a parameter look-up", 1.01),

@@ -66,7 +66,7 @@ ROWS: tuple[tuple[str, str, str, str, str], ...] = (
     ('parametrize_cache', 'switches', "parametrize.cached() freezing other threads' weights", 'torch.nn.utils.parametrize', 'thread_tracking autograd_threads traced_imports'),
     ('sdpa_kernel', 'switches', 'overlapping sdpa_kernel() blocks sticking', 'torch.nn.attention', 'thread_tracking'),
     ('stance', 'switches', '`with set_stance()` applying to every thread', 'torch._dynamo.eval_frame torch._dynamo.decorators', 'thread_tracking autograd_threads traced_imports'),
-    ('shared_parameters', 'export', "a shared model holding another thread's stand-ins", 'torch.nn.utils.stateless torch torch._dynamo.convert_frame torch._dynamo.side_effects torch._dynamo.eval_frame torch.onnx._internal.torchscript_exporter.utils torch.onnx.utils', 'thread_tracking autograd_threads'),
+    ('shared_parameters', 'export', "a shared model holding another thread's stand-ins", 'torch.nn.utils.stateless torch torch._dynamo.convert_frame torch._dynamo.side_effects torch._dynamo.utils torch._dynamo.guards torch.onnx._internal.torchscript_exporter.utils torch.onnx.utils', 'thread_tracking autograd_threads'),
     ('export_attributes', 'export', "export undoing another thread's changes to the model", 'torch._functorch._aot_autograd.utils torch.export._trace', 'thread_tracking shared_parameters'),
     ('export_backend_flags', 'export', 'oneDNN and cuDNN staying off after exports overlap', 'torch.export._trace', 'thread_tracking backend_flags'),
     ('export_builtins', 'export', 'export replacing max, min and math.pow for everyone', 'torch._export.non_strict_utils torch._dynamo.variables.builder', 'thread_tracking autograd_threads traced_imports'),

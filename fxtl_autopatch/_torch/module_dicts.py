@@ -33,7 +33,7 @@ def _on_class(module: Any, name: str) -> Any:
     return next((vars(kind)[name] for kind in type(module).__mro__ if name in vars(kind)), MISSING)
 
 
-def _is_managed(module: Any, name: str) -> bool:
+def is_managed(module: Any, name: str) -> bool:
     """Whether the class has a property or the like, which comes before the instance's dict."""
     return hasattr(type(module), name) and hasattr(type(_on_class(module, name)), "__set__")
 
@@ -49,8 +49,8 @@ def _reader(stock: Callable[[Any, str], Any]) -> Any:
         # Python switches threads only at calls, so none comes between this test and the read.
         if name in members:
             value = members[name]
-            return stock(module, name) if _is_managed(module, name) else value
-        if name not in real or _is_managed(module, name):
+            return stock(module, name) if is_managed(module, name) else value
+        if name not in real or is_managed(module, name):
             return stock(module, name)
         if (found := _on_class(module, name)) is MISSING:  # only another thread's dict has it
             raise AttributeError(name)
@@ -66,6 +66,11 @@ def _reader(stock: Callable[[Any, str], Any]) -> Any:
     # Dynamo would trace a plain function here, and break the graph. It has no need to, since the
     # module really has the dict of a thread that compiles. A cache of no size only hides the type.
     return functools.lru_cache(0)(read)
+
+
+read_past_own_hook = _reader(
+    _plain_read
+)  # as `object.__getattribute__` does, in this thread's dict
 
 
 def without_hook(getattribute: Any) -> Any:
@@ -90,7 +95,7 @@ def publishing(module: Any) -> shared_changes.Change:
 def write(module: Any, name: str, value: Any = MISSING) -> bool:
     """Assign or delete in this thread's dict. Returns False if that is Python's own job."""
     with shared_changes.lock:
-        if id(module) not in public or _is_managed(module, name):
+        if id(module) not in public or is_managed(module, name):
             return False
         if value is not MISSING:
             members_of(module)[name] = value
@@ -100,7 +105,7 @@ def write(module: Any, name: str, value: Any = MISSING) -> bool:
 
 
 def make_real(identities: Iterable[int]) -> None:
-    """Give these modules this thread's dicts, for Dynamo and its guards read past any hook.
+    """Give these modules this thread's dicts, for Dynamo reads past any hook as it traces.
     While another thread compiles, they must keep that thread's."""
     with shared_changes.lock:
         for key in () if DYNAMO.is_held_elsewhere() else public.keys() & identities:

@@ -20,7 +20,7 @@ from fxtl_autopatch._patches import PATCHES
 from fxtl_autopatch._races.harness import SCENARIOS
 
 FILES = "tracing compiling switches export autograd seeds streams loading gpu alone interruptions"
-FILES += " sharing dtypes rare libraries trials turns limits company"
+FILES += " sharing compiled_views dtypes rare libraries trials turns limits company"
 EXTRA = [f"patches.{name}" for name in FILES.split()]
 for module in [*(f"{patch.package}.race" for patch in PATCHES.values()), *EXTRA]:
     importlib.import_module(module)
@@ -31,11 +31,12 @@ HAS_LIMIT = {
     "isolated_call_during_compiled_call": TORCH < (2, 15),
     "direct_get_state_during_a_collection": sys.version_info < (3, 12),
 }
-# Stock PyTorch passes these. They make the very calls of commoner programs, which a patch cures.
+# Stock PyTorch passes these. They are the price of a patch that cures commoner programs.
 GIVE_WAY = {
     "seeded_server_expects_the_main_threads_seed": "random_streams",
     "checkpoint_gets_its_mask_from_a_server": "random_streams",
     "functional_call_hands_its_layer_to_a_server": "shared_parameters",
+    "raw_assignment_beside_a_swap": "shared_parameters",
 }
 # Beside the races of patches: what must hold when patched only, with opt-in patches, and on stock
 # too; and the races that remain. Those that are "(alone)" have a test of their own.
@@ -110,6 +111,7 @@ def results(stand_in_built):
 def outcome(results, column, name):
     row = results[column][name]
     if row["result"] == "skip":
+        assert not row["detail"].startswith("it needs the package"), row["detail"]
         pytest.skip(row["detail"])
     print(row["traceback"])
     return row

@@ -16,7 +16,6 @@ from fxtl_autopatch._state.company import note_use
 from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import get_ident
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch import module_dicts
 from fxtl_autopatch._torch.cache_entries import (
     Compile,
     compiles,
@@ -59,8 +58,6 @@ class CacheMiss:
         del in_callback[self]
 
     def look(self, *, has_waited: bool) -> bool:
-        if has_waited:
-            module_dicts.before_a_compile()  # the guards may have read another thread's view
         # The frame's state goes with its cache, so a reset forgets these too.
         for earlier in self.frame_state.get(_KEY, ()):
             if earlier.serves(self.frame.f_locals, _backend(self.callback), region()):

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._errors import NotNeeded
+from fxtl_autopatch._patches.export.shared_parameters import _compiled_code as compiled_code
 from fxtl_autopatch._rewrite.edits import (
     prologue,
     require,
@@ -46,6 +47,13 @@ _MANAGER_ON_A_VIEW = (
 )
 _UNLESS_IN_A_VIEW = """
 if torch.compiler.is_dynamo_compiling() or not (_fxtl_public and _fxtl_write(self, {})):
+    BODY
+"""
+_IN_THE_DICT = """
+if isinstance(var, variables.UserDefinedObjectVariable) and _fxtl_is_plain(var, name):
+    {}.append(_fxtl_assignment(cg, var, name, value))
+    side_effect_occurred = True
+else:
     BODY
 """
 
@@ -100,21 +108,38 @@ def traced_assignments(target: Target) -> None:
     edit = substitute(hook, by="_fxtl_without_hook(HERE)")
     name = "SideEffects.cls_supports_mutation_side_effects"
     target.edit(name, edit, without_hook=module_dicts.without_hook)
+    # The compiled code would then assign with `object.__setattr__`, in the real dict.
+    later = "ctx.suffixes" if target.has("SideEffectReplayContext") else "suffixes"
+    target.provide(is_plain=compiled_code.is_plain_attribute, assignment=compiled_code.assignment)
+    branch = "if isinstance() and var.needs_slow_setattr(): ..."
+    edit = surround(branch, by=_IN_THE_DICT.format(later))
+    target.edit_naming("needs_slow_setattr", require("cg(value)"), require(f"{later}.append"), edit)
 
 
-def _own_dicts_for_guards() -> None:
-    if own := module_dicts.own_dicts.get():
-        module_dicts.make_real(own)
+@PATCH.step("torch._dynamo.utils")
+def compiled_changes_of_a_dict(target: Target) -> None:
+    """Compiled code calls these two where the forward has changed `self.__dict__` itself."""
+    real = 'object.__getattribute__(obj, "__dict__")'
+    edit = substitute(real, by="obj.__dict__ if id(obj) in _fxtl_public else HERE")
+    for verb, since in (("setattr", (2, 8)), ("delattr", (2, 13))):
+        if target.has_feature(name := f"object_{verb}_ignore_descriptor", since):
+            target.edit(name, edit, public=module_dicts.public)
 
 
-@PATCH.step("torch._dynamo.eval_frame")
-def compiled_calls(target: Target) -> None:
-    """Another thread's compile may have put its own dicts on the model since the swap began."""
-    target.only_with("_callback_from_stance", since=(2, 6))
-    edit = prologue("if _fxtl_public: _fxtl_own_dicts()")
-    target.edit(
-        "_callback_from_stance", edit, public=module_dicts.public, own_dicts=_own_dicts_for_guards
-    )
+@PATCH.step("torch._dynamo.guards")
+def guards(target: Target) -> None:
+    target.provide(dict_of=compiled_code.guarding_dict, member=compiled_code.guarding_attribute)
+    for method, manager, value in (
+        ("getattr_on_nn_module", "base_guard_manager", "base_example_value"),
+        ("NOT_PRESENT_IN_GENERIC_DICT", "base_manager", "val"),
+    ):
+        by = f"_fxtl_dict_of({manager}, {value})"
+        edits = require(value), substitute(f"{manager}.get_generic_dict_manager", by=by)
+        target.edit(f"GuardBuilder.{method}", *edits)
+    if target.has_feature("generic_getattr_manager", since=(2, 8)):
+        by = "_fxtl_member(base_guard_manager, base_example_value)"
+        edit = substitute("base_guard_manager.generic_getattr_manager", by=by)
+        target.edit("GuardBuilder.get_guard_manager_from_source", edit)
 
 
 @PATCH.step("torch.onnx.utils")

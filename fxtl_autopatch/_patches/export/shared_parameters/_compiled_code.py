@@ -1,0 +1,58 @@
+"""Compiled code reads and writes a module's real `__dict__` directly, past the hook that leads each
+thread to its own. While a model has several, a guard would pass on another thread's values, and an
+assignment would land in that thread's dict. So both are built to go through the hook.
+
+Code may be compiled long before a second thread starts, so this is done in every compile. The
+bytecode names nothing of this package's, for torch may store it.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from fxtl_autopatch._torch import module_dicts
+
+
+def _has_own_hook(module: Any) -> bool:
+    return module_dicts.without_hook(type(module).__getattribute__) is not object.__getattribute__
+
+
+@cache
+def _reader_of(name: str) -> Callable[[Any], Any]:
+    """Guards that are given the same reader share one read."""
+    return partial(module_dicts.read_past_own_hook, name=name)
+
+
+def guarding_dict(manager: Any, value: Any) -> Any:
+    """Stands for `manager.get_generic_dict_manager`, where the manager guards `value`."""
+    if not isinstance(value, torch.nn.Module):
+        return manager.get_generic_dict_manager
+    # `vars` runs no Python unless the class has a hook.
+    reader = _reader_of("__dict__") if _has_own_hook(value) else vars
+    return partial(manager.lambda_manager, python_lambda=reader)
+
+
+def guarding_attribute(manager: Any, value: Any) -> Any:
+    """Stands for `manager.generic_getattr_manager`, which guards `super().__getattribute__()`."""
+    if not isinstance(value, torch.nn.Module):
+        return manager.generic_getattr_manager
+    return lambda attr, **rest: manager.lambda_manager(python_lambda=_reader_of(attr), **rest)
+
+
+def is_plain_attribute(variable: Any, name: str) -> bool:
+    """Whether the traced object is a module, and this attribute just an entry of its dict."""
+    module = variable.value
+    if not isinstance(module, torch.nn.Module):
+        return False
+    return not _has_own_hook(module) and not module_dicts.is_managed(module, name)
+
+
+def assignment(generator: Any, variable: Any, name: str, value: Any) -> list[Any]:
+    """Generate `module.__dict__[name] = value`. Dynamo loads the operands of all assignments before
+    it makes any, so this returns the instructions that come later."""
+    generator(value)
+    generator(variable)
+    store = torch._dynamo.bytecode_transformation.create_instruction("STORE_SUBSCR")
+    return [generator.create_load_attr("__dict__"), generator.create_load_const(name), store]
