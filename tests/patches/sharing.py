@@ -127,9 +127,10 @@ def training_during_a_script_export():
     expect(model.training and "training" not in vars(nn.Module), "eval mode stayed")
 
 
-@scenario("export_attributes", f"undone|{FOREIGN_TRACER}")
+@scenario("export_attributes", f"undone|arity mismatch|{FOREIGN_TRACER}")
 def list_edited_during_an_export():
-    """The first thread to edit it is new to torch, and the second is not."""
+    """The first thread to edit it is new to torch, and the second is not. On torch 2.8 and 2.9,
+    export raises when it finds that the list has grown."""
     if torch.__version__ < "2.5":
         raise Skip("this torch does not put attributes back")
     model = Layers()
