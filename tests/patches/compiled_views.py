@@ -155,7 +155,8 @@ def guards_and_assignments_of_unusual_modules():
     found = [call(X) for call in calls * 2]
     before = ScaleWithAHook.reads_of_its_dict
     found += [calls[1](X), ScaleWithAHook.reads_of_its_dict - before]
-    return str([*found, model.first, model.second, model.in_a_slot, sorted(vars(model))])
+    in_a_slot = getattr(model, "in_a_slot", None)  # stock torch 2.12 loses it
+    return str([*found, model.first, model.second, in_a_slot, sorted(vars(model))])
 
 
 @scenario("(limit)", "not yet seen")

@@ -83,11 +83,18 @@ def subgraph_is_marked_during_its_first_run() -> None:
     expect(same(during(gate, lambda: module(X), module.recompile)[0], X + 1), "a wrong result")
 
 
-for _kind, _draw in (("torch", lambda: torch.rand(4).tolist()), ("python", random.random)):
-    for _holder in (work.backend, work.aot_trace, work.export)[_kind == "torch" :]:
-        scenario("random_state", "drawn twice", name=f"{_kind}_draws_during_{_holder.__name__}")(
-            partial(draws_do_not_repeat, _draw, _holder)
-        )
+for _patch, _kind, _holder in (
+    ("random_state", "torch", work.aot_trace),
+    ("random_state", "torch", work.export),
+    ("random_state", "python", work.backend),
+    ("random_state", "python", work.aot_trace),
+    ("(unharmed)", "python", work.export),  # which leaves Python's generator alone on stock too
+):
+    _draw = random.random if _kind == "python" else lambda: torch.rand(4).tolist()
+    _fault = "drawn twice" * (_patch != "(unharmed)")
+    scenario(_patch, _fault, name=f"{_kind}_draws_during_{_holder.__name__}")(
+        partial(draws_do_not_repeat, _draw, _holder)
+    )
 
 
 @scenario("random_state", "seed was lost")
@@ -176,7 +183,8 @@ def python_draws_during_a_compile_that_calls_random():
     gate = Gate()
     random.seed(0)
     first, second = during(gate, holder(gate), random.random)
-    expect(not torch.allclose(first, X * second), "the same numbers were drawn twice")
+    repeated = torch.allclose(first, X * second) or random.random() == second
+    expect(not repeated, "the same numbers were drawn twice")
 
 
 @scenario("(alone)")

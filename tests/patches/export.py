@@ -97,8 +97,9 @@ def strict_export_builds_guards_in_its_turn() -> None:
     expect(turns and all(turns), "guards, which share a namespace, were built beside a compile")
 
 
-@scenario("export_cache_reset", "ran eagerly")
+@scenario("(unharmed)")
 def strict_exports_use_up_no_limit() -> None:
+    """On stock each export empties the cache. Patched it is kept, and must not fill up."""
     torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = 2
     counting = Counting()
     compiled = torch.compile(Plain(), backend=counting, dynamic=False)

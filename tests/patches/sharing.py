@@ -7,7 +7,7 @@ import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
 import torch
@@ -304,18 +304,18 @@ def buffer_assigned_during_an_export():
     expect(model.average.item() == 1, "the assignment was undone")
 
 
-@scenario("onnx_export", f"the other's graph|{LOST_PATCHER}")
+@scenario("onnx_export", f"the other's graph|Error when translating node|{LOST_PATCHER}")
 def overlapping_dynamo_exports():
-    library("onnxscript")
-    from torch.onnx._internal.exporter import _core
+    evaluator = library("onnxscript.evaluator")
+    stock = evaluator.default_as  # which names, in a global, the graph that gets the next nodes
 
-    stock = _core._handle_call_function_node_with_lowering
+    @contextmanager
+    def default_as(recorder):
+        with stock(recorder):
+            stop_at_own_gate()
+            yield
 
-    def translate(*args, **kwargs):
-        stop_at_own_gate()
-        return stock(*args, **kwargs)
-
-    _core._handle_call_function_node_with_lowering = translate
+    evaluator.default_as = default_as
     exporting = at_own_gate(lambda: torch.onnx.export(Net().eval(), (X,), dynamo=True))
     for program in crossed(exporting, exporting):
         kinds = [node.op_type for node in program.model.graph]

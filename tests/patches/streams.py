@@ -1,6 +1,7 @@
 """The random_streams patch, and the draws that a compile makes."""
 
 import asyncio
+import itertools
 import os
 import random
 import signal
@@ -45,19 +46,20 @@ def draw():
     return torch.rand(4).tolist()
 
 
-def recompute_beside(checkpoint, disturb, *, in_backward):
-    """The other thread acts between the two draws of one of the passes."""
-    gate = Gate(armed=not in_backward)
+def recompute_beside(checkpoint, disturb, *, in_pass):
+    """The other thread acts between the two draws of one pass through the block. The forward is
+    pass 0."""
+    gate, passes = Gate(), itertools.count()
 
     def block(x):
         first = F.dropout(x, 0.5)
-        gate.stop()
+        if next(passes) == in_pass:
+            gate.stop()
         return first * F.dropout(x, 0.5)
 
     def train():
         x = torch.ones(256, requires_grad=True)
         y = checkpoint(block, x)
-        gate.armed = True
         y.sum().backward()
         return torch.equal(x.grad, 2 * y)
 
@@ -66,17 +68,16 @@ def recompute_beside(checkpoint, disturb, *, in_backward):
     expect(disturb is not draw or drawn != draw(), "the recompute rewound the other thread")
 
 
-for _checkpoint in ("plain", "reentrant", "nested", "selective"):
-    for _act, _disturb in (("draw", draw), ("seed", partial(torch.manual_seed, 3))):
-        for _pass in ("forward", "backward"):
-            scenario("random_streams", MASK, name=f"{_act}_in_{_checkpoint}_{_pass}")(
-                partial(
-                    recompute_beside,
-                    globals()[_checkpoint],
-                    _disturb,
-                    in_backward=_pass == "backward",
-                )
+for _act, _disturb in (("draw", draw), ("seed", partial(torch.manual_seed, 3))):
+    for _checkpoint, _last in (("plain", 1), ("reentrant", 1), ("nested", 2), ("selective", 1)):
+        for _where, _pass in (("forward", 0), ("backward", _last)):
+            scenario("random_streams", MASK, name=f"{_act}_in_{_checkpoint}_{_where}")(
+                partial(recompute_beside, globals()[_checkpoint], _disturb, in_pass=_pass)
             )
+    # No gradient depends on the masks of the outer checkpoint's recompute.
+    scenario("(unharmed)", name=f"{_act}_in_the_outer_recompute")(
+        partial(recompute_beside, nested, _disturb, in_pass=1)
+    )
 
 
 @scenario("random_streams", "drawn twice")

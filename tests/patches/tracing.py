@@ -54,12 +54,13 @@ for _holder in (
 ):
     for _patch, _bystander in (
         ("fx_flag", warm),
-        ("fx_patcher", eager_module),
+        ("(unharmed)", eager_module),  # on stock, only `symbolic_trace` catches an eager module
         ("fx_patcher", warm_module),
     ):
         _name = f"{_bystander.__name__}_during_{_holder.__name__}"
         if _name not in SCENARIOS:
-            scenario(_patch, _CRASHES, name=_name)(partial(beside, _holder, _bystander))
+            _fault = _CRASHES * (_patch != "(unharmed)")
+            scenario(_patch, _fault, name=_name)(partial(beside, _holder, _bystander))
     # Dynamo may also compile the other thread's tracer, and meet its logging.
     scenario(
         "fx_flag", f"{_CRASHES}|logging.Logger method", name=f"first_call_during_{_holder.__name__}"

@@ -4,7 +4,8 @@
     python tests/peers/run_suites.py torch      with conda-forge's torch 2.6, which ships its tests
 
 A library's tests come from the source package of the version that is installed. They are kept in a
-temporary folder, and what they need is installed there too.
+temporary folder, and what they need is installed there too. The suite `python` needs a Python that
+ships its `test` package, which conda's does not.
 """
 
 import argparse
