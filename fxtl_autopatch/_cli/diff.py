@@ -9,20 +9,20 @@ from types import FunctionType
 import fxtl_autopatch
 
 from .._patches import PATCHES
-from .._rewrite.recompile import Edit, edited
+from .._rewrite.recompile import Edit, edited, edits_of
 from .._rewrite.source import Source
 from .._runtime import report
 from .text import show
 
 
-def _diff(patch: str, function: FunctionType, edits: list[Edit], source: Source) -> Iterator[str]:
+def _diff(patches: str, function: FunctionType, edits: list[Edit], source: Source) -> Iterator[str]:
     """Both sides come from the syntax tree, so they have no comments and one layout."""
     before, after = (
         ast.unparse(edited(function, source, made)).splitlines() for made in ([], edits)
     )
     name = f"{source.module.__name__}.{function.__qualname__}"
     line = function.__code__.co_firstlineno
-    return difflib.unified_diff(before, after, f"{name}:{line}", f"{name} ({patch})", lineterm="")
+    return difflib.unified_diff(before, after, f"{name}:{line}", f"{name} ({patches})", lineterm="")
 
 
 def main(words: list[str]) -> int:
@@ -59,8 +59,15 @@ def main(words: list[str]) -> int:
         for attribute, what, name in dict.fromkeys(changes):
             print(f"{attribute} {what} ({name})")
         print()
+    # Each function is shown once, with the edits of all these patches in the order of their making.
+    editors: dict[FunctionType, dict[str, Source]] = {}
+    wanted: dict[FunctionType, list[Edit]] = {}
     for name, target in targets:
-        for function in dict.fromkeys(function for function, _ in target.edits):
-            edits = [edit for f, made in target.edits if f is function for edit in made]
-            print(*_diff(name, function, edits, target.source), "", sep="\n")
+        for function, edits in target.edits:
+            editors.setdefault(function, {})[name] = target.source
+            wanted.setdefault(function, []).extend(edits)
+    for function, sources in editors.items():
+        edits = [edit for edit in edits_of(function) if edit in wanted[function]]
+        source = next(iter(sources.values()))
+        print(*_diff(", ".join(sources), function, edits + wanted[function], source), "", sep="\n")
     return 0

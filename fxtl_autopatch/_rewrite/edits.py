@@ -5,18 +5,21 @@ matter, and what it leaves out or gives as `...` matches anything: `f()` is any 
 template, `BODY` stands for the statements that were there and `HERE` for the expression. Names that
 a template brings in start with `_fxtl_`.
 
-Equal edits are one object, so an edit that two patches ask for is made once.
+Equal edits are one object, so an edit that two patches ask for is made once. Different edits of one
+function compose, or the later one is a misfit. It reaches the code that earlier edits have put in.
+It must not want an expression that one of them can bypass, nor bring back what one has replaced.
 """
 
 import ast
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from typing import Any
 
+from .._errors import Unfamiliar
 from .recompile import Definition, Edit
-from .source import Source
+from .source import Source, parse
 
 
 def children(node: ast.AST, lines: Sequence[int] | None) -> list[ast.AST]:
@@ -46,7 +49,7 @@ def _statements(node: ast.AST) -> list[Any]:
     for outer in found:
         for field in ("body", "handlers", "cases", "orelse", "finalbody"):
             found += getattr(outer, field, ())
-    return found
+    return list(dict.fromkeys(found))  # a template may have the same ones in two places
 
 
 def swap_child(parent: ast.AST, old: ast.AST, new: Any) -> None:
@@ -62,7 +65,7 @@ def swap_child(parent: ast.AST, old: ast.AST, new: Any) -> None:
 
 def fill(template: str, at: Any, hole: str = "", filling: Any = None) -> list[Any]:
     """The template's statements, placed on the line of `at`, with the hole filled."""
-    tree: Any = ast.parse(template)
+    tree = parse(template)
     line, column = at.lineno, at.col_offset
     place = {"lineno": line, "end_lineno": line, "col_offset": column, "end_col_offset": column}
     pairs = [(tree, statement) for statement in tree.body]
@@ -90,33 +93,57 @@ def _matches(pattern: Any, node: Any) -> bool:
     )
 
 
+def replace_nodes(
+    definition: Definition,
+    source: Source,
+    words: Collection[str],
+    is_wanted: Callable[[ast.AST], bool],
+    replacement: Callable[[Any], Any],
+    *,
+    bypasses: bool = False,
+) -> int:
+    """Replace the nodes that are wanted, and count them. Each has one of the words on its lines.
+
+    A replacement `bypasses` a node if it can give a value without evaluating that node.
+    """
+    for node in filter(is_wanted, vars(definition)["bypassed"]):
+        raise Unfamiliar(f"{definition.name}() has two edits of `{ast.unparse(node)}`")
+    span = range(definition.lineno, (definition.end_lineno or 0) + 1)
+    lines: list[int] | None = None  # the source cannot say where a template's words are
+    if not any(word in vars(definition)["templates"] for word in words):
+        lines = [n for n in span if any(word in source.lines[n - 1] for word in words)]
+    # A template that has BODY twice has the same statements in both places.
+    visited, once = set(), cache(replacement)
+
+    def visit(parent: ast.AST) -> int:
+        visited.add(parent)
+        changes = 0
+        for node in children(parent, lines):
+            if is_wanted(node):
+                swap_child(parent, node, once(node))
+                vars(definition)["bypassed"] += [node] * bypasses
+                changes += 1
+            elif node not in visited:
+                changes += visit(node)
+        return changes
+
+    return visit(definition) if lines != [] else 0
+
+
 def _replace(
     patterns: Sequence[str], replacement: Callable[[Any], Any], template: str, *, expressions: bool
 ) -> Edit:
-    def apply(definition: Definition, source: Source) -> int:
-        trees: list[ast.AST] = []
-        lines: list[int] = []
-        span = range(definition.lineno, (definition.end_lineno or 0) + 1)
-        for pattern in patterns:
-            word = max(re.findall(r"\w+", pattern), key=len)
-            if near := [number for number in span if word in source.lines[number - 1]]:
-                tree: Any = ast.parse(pattern).body[0]
-                trees.append(tree.value if expressions else tree)
-                lines = sorted(lines + near)
+    words = [max(re.findall(r"\w+", pattern), key=len) for pattern in patterns]
+    trees: list[ast.AST] = [parse(pattern).body[0] for pattern in patterns]
+    trees = [vars(tree)["value"] for tree in trees] if expressions else trees
 
-        def visit(parent: ast.AST) -> int:
-            changes = 0
-            for node in children(parent, lines):
-                if not hasattr(node, "made") and any(_matches(tree, node) for tree in trees):
-                    swap_child(parent, node, replacement(node))
-                    changes += 1
-                else:
-                    changes += visit(node)
-            return changes
+    def is_wanted(node: ast.AST) -> bool:
+        return any(_matches(tree, node) for tree in trees)
 
-        return visit(definition) if trees else 0
-
-    return Edit(patterns[0], apply, template)
+    apply = partial(replace_nodes, words=words, is_wanted=is_wanted, replacement=replacement)
+    if expressions and ("HERE" not in template or " else " in template):
+        apply = partial(apply, bypasses=True)
+    return Edit(patterns[0], apply, template, changes=None if template == "HERE" else is_wanted)
 
 
 @cache

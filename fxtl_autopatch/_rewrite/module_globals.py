@@ -18,7 +18,7 @@ from typing import Any
 from .._errors import Unfamiliar
 from .._state.namespaces import heed_properties, module_class
 from .._state.slots import MutableSlot, Slot
-from .edits import children, swap_child
+from .edits import replace_nodes
 from .functions import nested_code
 from .recompile import Definition, Edit
 from .source import Source
@@ -26,21 +26,17 @@ from .source import Source
 _DELETED = object()
 
 
-def to_properties(source: Source, names: set[str], *, quick: bool) -> Edit:
+def to_properties(names: set[str], *, quick: bool) -> Edit:
     """The edit that makes a function reach these globals through the module.
 
     `quick` reads skip the property while all threads agree on the value. They name the slot, so
     they must not be in code that a JIT traces and guards, or that is pickled by value.
     """
-    lines = sorted(number for name in names for number in source.mentions(name))
 
-    def visit(parent: ast.AST, node: Any) -> int:
-        if type(node) is ast.Name and node.id in names:
-            swap_child(parent, node, _access(node, quick))
-            return 1
+    def is_wanted(node: ast.AST) -> bool:
         if _binds(node) in names:
-            raise Unfamiliar(f"line {node.lineno} binds {_binds(node)} in an unusual way")
-        return sum([visit(node, child) for child in children(node, lines)])
+            raise Unfamiliar(f"line {vars(node)['lineno']} binds {_binds(node)} in an unusual way")
+        return type(node) is ast.Name and node.id in names
 
     def edit(definition: Definition, source: Source) -> int:
         # No torch has a local with the name of such a global, so Python's scopes are not followed.
@@ -49,9 +45,9 @@ def to_properties(source: Source, names: set[str], *, quick: bool) -> Edit:
             in_a_class = () if code.co_flags & CO_OPTIMIZED else code.co_names
             if namesakes := names.intersection(local + in_a_class):
                 raise Unfamiliar(f"{code.co_name} has its own {min(namesakes)}")
-        return sum(visit(definition, node) for node in list(definition.body))
+        return replace_nodes(definition, source, names, is_wanted, partial(_access, quick=quick))
 
-    return Edit(", ".join(sorted(names)), edit)
+    return Edit(", ".join(sorted(names)), edit, changes=is_wanted)
 
 
 def _binds(node: Any) -> str | None:

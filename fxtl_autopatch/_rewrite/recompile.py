@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 
 from .._errors import Unfamiliar
 from .functions import nested_code
-from .source import Source, last_line
+from .source import Source, last_line, parse
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -28,6 +28,7 @@ class Edit(NamedTuple):
     apply: Callable[[Definition, Source], int]  # changes a definition, and counts the changes
     template: str = ""  # the code that it puts in
     reaches_closures: bool = True  # false if it is about the outer function's body as a whole
+    changes: Callable[[ast.AST], bool] | None = None  # tells the nodes that it must not miss
 
 
 # Several patches may edit one function, and each can be taken back on its own.
@@ -40,9 +41,11 @@ def edit_in_place(
     """Apply `edits`, and return those that found something to change."""
     original, earlier = _history.get(function, (function.__code__, []))
     definition = source.trees.pop(function, None) or edited(function, source, earlier)
-    made = [edit for edit in edits if edit in earlier or edit.apply(definition, source)]
+    made = [edit for edit in edits if edit in earlier or _make(edit, definition, source)]
     for edit in made:
         _check_names(function, source, edit)
+        if edit not in earlier:
+            _check_composes(function, earlier, edit)
     if made and compiles:
         if not {*made} <= {*earlier}:
             function.__code__ = compiled(function, definition)
@@ -51,11 +54,32 @@ def edit_in_place(
     return made
 
 
+def _make(edit: Edit, definition: Definition, source: Source) -> int:
+    changes = edit.apply(definition, source)
+    vars(definition)["templates"] += edit.template
+    return changes
+
+
+@functools.cache
+def _nodes_of(template: str) -> list[ast.AST]:
+    return list(ast.walk(parse(template)))
+
+
+def _check_composes(function: FunctionType, earlier: Sequence[Edit], edit: Edit) -> None:
+    """The earlier edits cannot reach what this one puts in, so it must have none of their code."""
+    for other in earlier:
+        if other.changes and any(map(other.changes, _nodes_of(edit.template))):
+            raise Unfamiliar(
+                f"{function.__qualname__}() has had `{other.expected}` replaced, which the edit "
+                f"of `{edit.expected}` would bring back"
+            )
+
+
 @functools.cache
 def names_read(template: str) -> set[str]:
     """The names of torch's that a template reads, with attributes of `self` as "self.name"."""
     found, own = set(), {"BODY", "HERE"}
-    for node in ast.walk(ast.parse(template)):
+    for node in _nodes_of(template):
         if type(node) is ast.Name and type(node.ctx) is ast.Load:
             found.add(node.id)
         elif type(node) is ast.Attribute and type(node.ctx) is ast.Load:
@@ -91,16 +115,22 @@ def original_code(function: FunctionType) -> CodeType:
     return _history[function][0] if function in _history else function.__code__
 
 
+def edits_of(function: FunctionType) -> list[Edit]:
+    """The edits that the function runs with, oldest first."""
+    return _history[function][1] if function in _history else []
+
+
 def edited(function: FunctionType, source: Source, edits: Sequence[Edit]) -> Definition:
     """The function's definition as it is in the source, with these edits."""
     original = original_code(function)
     definition = _parse(original, source)
-    vars(definition)["code"] = original  # for the edit that must know its local names
+    # For the edits, which must know its local names and what earlier edits have done.
+    vars(definition).update(code=original, templates="", bypassed=[])
     # A hook that instruments code (typeguard's) makes it differ from its source anyway.
     if source.late and type(source.module.__loader__) is SourceFileLoader:
         _check_same(original, compiled(function, definition))
     for edit in dict.fromkeys(edits):
-        edit.apply(definition, source)
+        _make(edit, definition, source)
     return definition
 
 
@@ -134,10 +164,10 @@ def _parse(code: CodeType, source: Source) -> Definition:
         # Blank lines keep the line numbers, and `if 1:` lets the indentation stay.
         lead = "\n" * (first - 2) + "if 1:\n" if indent else "\n" * (first - 1)
         try:
-            node = ast.parse(lead + "\n".join(lines[first - 1 : last])).body[0]
+            node = parse(lead + "\n".join(lines[first - 1 : last])).body[0]
         except (SyntaxError, IndexError):  # a string that is indented less than the code
             block = inspect.getblock([line + "\n" for line in lines[first - 1 :]])
-            node = ast.parse(lead + "".join(block)).body[0]
+            node = parse(lead + "".join(block)).body[0]
         if indent and isinstance(node, ast.If):
             node = node.body[0]
         if isinstance(node, Definition) and node.name == code.co_name:
@@ -153,10 +183,10 @@ def _compile(definition: Definition, original: CodeType, qualname: str) -> CodeT
     for depth, scope in enumerate(path):
         header = f"def {scope[:-2]}({cells})" if scope.endswith("()") else f"class {scope}"
         scaffold += f"{' ' * depth}{header}:\n"
-    tree = ast.parse(f"{scaffold}{' ' * len(path)}pass")
+    tree = parse(f"{scaffold}{' ' * len(path)}pass")
     body = tree.body
     for _ in path:
-        body = body[0].body  # type: ignore[attr-defined]
+        body = body[0].body
     body[0] = definition
     flags = original.co_flags & __future__.annotations.compiler_flag
     compiled = compile(tree, original.co_filename, "exec", flags, dont_inherit=True)

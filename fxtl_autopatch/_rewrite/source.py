@@ -3,6 +3,7 @@ loads a module's text and finds its functions when they are first asked for, and
 if an edit does not fit.
 """
 
+import ast
 import gc
 import io
 import sys
@@ -18,7 +19,19 @@ from .._errors import Unfamiliar
 from .functions import all_functions, nested_code, reachable_functions
 
 _LINE = itemgetter(2)
+_PARSE_ATTEMPTS = 100
 _IN_NAMES = frozenset("_0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")
+
+
+def parse(text: str) -> Any:
+    """Python 3.11 has one depth counter for all parses, so one that another thread's has
+    interrupted raises SystemError. `numpy.load` parses, for one."""
+    for _ in range(_PARSE_ATTEMPTS - 1):
+        try:
+            return ast.parse(text)
+        except SystemError:
+            pass
+    return ast.parse(text)
 
 
 def last_line(code: CodeType) -> int:

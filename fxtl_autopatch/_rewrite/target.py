@@ -158,7 +158,7 @@ class Target:
             self._move(name, slot)
         for function in functions:
             quick = function.__code__.co_name in quick_in
-            self._edit_one(function, [to_properties(self.source, names, quick=quick)])
+            self._edit_one(function, [to_properties(names, quick=quick)])
 
     def _move(self, name: str, slot: Slot) -> None:
         self._undo.append(add_property(self.source, name, slot))

@@ -83,19 +83,18 @@ def _write_on_gpu(key: Key | None, method: str, value: Any = None) -> bool:
     return is_stocks_job or not started
 
 
-def _read_on_gpu(stock: Any, index: int) -> Any:
-    """Takes the place of a method of that GPU's generator."""
-    if torch.cuda.is_current_stream_capturing():
-        return stock
-    if stock.__name__ == "initial_seed":
-        return partial(access.initial_seed, index) if access.is_routing else stock
-    return partial(access.get_state, index) if access.routes_reads() else stock
+def _reads_routed_on_gpu() -> bool:
+    return not torch.cuda.is_current_stream_capturing() and access.routes_reads()
+
+
+def _seed_is_routed_on_gpu() -> bool:
+    return access.is_routing and not torch.cuda.is_current_stream_capturing()
 
 
 def on_gpus(target: Target) -> None:
     if not torch._C._has_cuda:
         return
-    target.provide(write=_write_on_gpu, read=_read_on_gpu)
+    target.provide(write=_write_on_gpu)
     writes = {
         "manual_seed": "None, 'manual_seed', seed",
         "manual_seed_all": f"{EVERY_GPU!r}, 'manual_seed', seed",
@@ -105,6 +104,10 @@ def on_gpus(target: Target) -> None:
     }
     for function, write in writes.items():
         target.edit(function, surround("_lazy_call(cb)", by=f"if _fxtl_write({write}): BODY"))
-    for function in ("get_rng_state", "initial_seed"):
-        reader = f"default_generator.{function.replace('rng_', '')}"
-        target.edit(function, substitute(reader, by="_fxtl_read(HERE, idx)"))
+    for function, is_routed, read in (
+        ("get_rng_state", _reads_routed_on_gpu, access.get_state),
+        ("initial_seed", _seed_is_routed_on_gpu, access.initial_seed),
+    ):
+        reading = f"BODY\nif _fxtl_routes_{function}(): return _fxtl_{function}(idx)"
+        helpers = {f"routes_{function}": is_routed, function: read}
+        target.edit(function, surround("default_generator = ...", by=reading), **helpers)

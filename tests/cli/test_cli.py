@@ -171,6 +171,13 @@ def test_diff_shows_every_function_that_was_changed():
     assert "torch.fx.traceback.current_meta has a value for each thread (node_meta)" in inside
 
 
+def test_diff_shows_a_function_once_with_the_edits_of_all_patches():
+    pieces = cli("diff").stdout.split("\n--- ")
+    (shown,) = [piece for piece in pieces if ".ConvertFrameAssert.__call__ (" in piece]
+    assert re.search(r"\(.*global_settings, .*stale_guards.*\)", shown)
+    assert "_fxtl_attempts()" in shown and "_fxtl_traced()" in shown
+
+
 def test_diff_of_one_patch():
     shown = cli("diff", "Node-Meta", "thread_seeds").stdout
     assert set(re.findall(r"^\+\+\+ .* \((\w+)\)$", shown, re.MULTILINE)) == {"node_meta"}

@@ -354,3 +354,19 @@ def collection_while_a_gpus_state_is_read():
 
     torch.cuda.init()
     at_each_collection(lambda: (torch.cuda.get_rng_state(), [{0} for _ in range(99)]), meanwhile)
+
+
+@scenario("(unharmed)")
+def fork_rng_and_checkpoint_beside_an_idle_thread():
+    def block(x):
+        y = torch.nn.functional.dropout(x)
+        offsets.append(torch.cuda.default_generators[0].get_offset())
+        return y * y
+
+    unrelated_thread()
+    torch.manual_seed(0)
+    x, offsets = torch.ones(64, device="cuda:0", requires_grad=True), []
+    with torch.random.fork_rng(devices=[0]):
+        torch.rand(64, device="cuda:0")
+    checkpoint(block, x, use_reentrant=True).sum().backward()
+    expect(offsets == [4, 4], f"the forward and its recompute ended at the offsets {offsets}")
