@@ -25,12 +25,12 @@ BUILDS = {
     "2.8": Build("2.8.0", "3.11"),
     "2.9": Build("2.9.1", "3.13"),
     "2.10": Build("2.10.0", "3.12"),
-    "2.11": Build("2.11.0", "3.12", on_conda_forge=False),
+    "2.11": Build("2.11.0", "3.11", on_conda_forge=False),
     "2.12": Build("2.12.1", "3.11"),
     "2.13": Build("2.13.0", "3.11", on_conda_forge=False),
     "2.14": Build("2.14.1", "3.13"),
-    "2.15": Build("2.15.*", "3.12", on_conda_forge=False),
-    "2.16": Build("2.16.*", "3.14", on_conda_forge=False),
+    "2.15": Build("2.15.*", "3.14", on_conda_forge=False),
+    "2.16": Build("2.16.*", "3.15", on_conda_forge=False),
 }
 # A release of one of these can break the package, so a kept environment does not keep them.
 NEWEST = ("anyio", "fastapi", "starlette", "accelerate", "peft", "transformers", "lightning")
