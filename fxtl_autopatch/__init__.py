@@ -39,7 +39,7 @@ _WATCHED = (
     "pytorch_lightning.",
 )
 # These matter only in a process that has torch.
-_THREAD_POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio.to_thread")
+_THREAD_POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "asyncio", "anyio.to_thread")
 _INSTRUMENTING = ("typeguard", "jaxtyping", "_pytest")
 _pth_ran = False
 

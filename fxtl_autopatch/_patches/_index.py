@@ -17,7 +17,7 @@ AREAS = {
 }
 # A patch's name and area, what it prevents, its modules, and what it needs.
 ROWS: tuple[tuple[str, str, str, str, str], ...] = (
-    ('thread_tracking', 'support', 'a helper losing the state of the thread that it works for', 'concurrent.futures.thread multiprocessing.pool anyio.to_thread torch torch._dynamo.eval_frame', ''),
+    ('thread_tracking', 'support', 'a helper losing the state of the thread that it works for', 'concurrent.futures.thread multiprocessing.pool asyncio anyio.to_thread torch torch._dynamo.eval_frame', ''),
     ('autograd_threads', 'support', "a GPU backward losing sight of its caller's state", 'torch.autograd', 'thread_tracking'),
     ('traced_imports', 'support', 'an import of a patched module breaking the graph', 'torch._dynamo.symbolic_convert', 'thread_tracking'),
     ('constant_names', 'tracing', "a graph's keys depending on another thread's trace", 'torch.fx._symbolic_trace', 'thread_tracking'),

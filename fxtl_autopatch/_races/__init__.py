@@ -22,6 +22,9 @@ ON_DEVICE = {
     "five_shapes_on_each_gpu": "recompile_limits",
     "bare_cuda_on_each_gpu": "current_gpu",
     "seeded_trainers_on_gpus": "random_streams",
+    "first_draw_in_a_checkpoint": "random_streams",
+    "seed_while_cuda_starts": "random_streams",
+    "one_trainer_saves_and_resumes_all": "random_streams",
 }
 # With seven cores their 20 runs go in three rounds, which end within ten minutes even if all hang.
 TIME_LIMIT, AT_ONCE = 170, min(7, os.cpu_count() or 1)

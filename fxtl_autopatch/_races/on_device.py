@@ -5,6 +5,7 @@ Inductor's place, and leave out streams. They judge by generator offsets, launch
 counts as well as by values, so they can be tested on a pretend GPU whose kernels compute nothing.
 """
 
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from . import harness
-from .harness import TIMEOUT, Counting, Skip, Worker, expect, need, scenario
+from .harness import TIMEOUT, Counting, Skip, Worker, expect, need, scenario, wait
 
 THREADS = 3
 device_type = "cuda"  # the runner sets it
@@ -323,3 +324,91 @@ def seeded_trainers_on_gpus() -> None:
 
     alone, barrier = list(map(train, range(THREADS))), threading.Barrier(THREADS, timeout=TIMEOUT)
     expect(together(lambda n: train(n, barrier.wait)) == alone, "a trainer's seed was lost")
+
+
+def dropout_at(device: Any) -> tuple[int, int]:
+    """Draw, and say where that has left torch's own generator, which is what the kernel read."""
+    torch.nn.functional.dropout(torch.ones(64, device=device))
+    generator = torch.cuda.default_generators[device.index]
+    return generator.initial_seed(), generator.get_offset()
+
+
+@scenario("random_streams")
+def first_draw_in_a_checkpoint() -> None:
+    """Another trainer has seeded since, so the GPU's generator is not yet this one's."""
+    only_on_cuda()
+    torch.cuda.init()
+    places: list[tuple[int, int]] = []
+
+    def block(x: Any) -> Any:
+        places.append(dropout_at(x.device))
+        return x * x
+
+    def train() -> None:
+        torch.manual_seed(100)
+        has_seeded.set()
+        wait(other_has_seeded)
+        x = torch.ones(4, device=devices()[0], requires_grad=True)
+        checkpoint(block, x, use_reentrant=True).sum().backward()
+
+    has_seeded, other_has_seeded = threading.Event(), threading.Event()
+    trainer = Worker(train)
+    wait(has_seeded)
+    Worker(partial(torch.manual_seed, 101)).result()
+    other_has_seeded.set()
+    trainer.result()
+    expect(places[0] == places[1], "backward used another dropout mask")
+    expect(places[0][0] == 100, "a trainer's seed was lost")
+
+
+@scenario("random_streams")
+def seed_while_cuda_starts() -> None:
+    """One trainer's seed begins before CUDA has started, and ends after the other has drawn."""
+    only_on_cuda()
+    is_seeding, has_drawn, has_seeded = (threading.Event() for _ in range(3))
+
+    def pause(frame: Any, event: str, argument: object) -> None:
+        if event == "call" and frame.f_code is torch.cuda._lazy_call.__code__:
+            sys.setprofile(None)
+            is_seeding.set()
+            wait(has_drawn)
+
+    def seed_slowly() -> int:
+        sys.setprofile(pause)
+        torch.manual_seed(101)
+        has_seeded.set()
+        wait(is_done)
+        return dropout_at(devices()[1])[0]
+
+    is_done, slow = threading.Event(), Worker(seed_slowly)
+    wait(is_seeding)
+    torch.manual_seed(100)
+    dropout_at(devices()[0])
+    has_drawn.set()
+    wait(has_seeded)
+    own = dropout_at(devices()[0])[0]
+    is_done.set()
+    expect((own, slow.result()) == (100, 101), "a trainer's seed was lost")
+
+
+@scenario("random_streams")
+def one_trainer_saves_and_resumes_all() -> None:
+    only_on_cuda()
+    count = min(torch.cuda.device_count(), THREADS)
+    barrier, saved = threading.Barrier(count, timeout=TIMEOUT), []
+
+    def train(number: int, *, resumes: bool) -> tuple[int, int]:
+        torch.cuda.set_device(number)
+        torch.cuda.manual_seed(100 + number)
+        if not resumes:
+            dropout_at(devices()[number])
+        barrier.wait()
+        if number == 0 and resumes:
+            torch.cuda.set_rng_state_all(saved)
+        elif number == 0:
+            saved.extend(state.clone() for state in torch.cuda.get_rng_state_all())
+        barrier.wait()
+        return dropout_at(devices()[number])
+
+    unbroken, resumed = (together(partial(train, resumes=r), count) for r in (False, True))
+    expect(resumed == unbroken, "a resumed trainer drew other numbers")

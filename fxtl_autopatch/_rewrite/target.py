@@ -226,7 +226,7 @@ class Target:
         wrapper may be there already, and one that is put on top of ours outlasts an undo."""
         parent, _, name = path.rpartition(".")
         if hasattr(type(stock := self.get(path)), "__get__"):  # or else it is a mock
-            self.change(*assignment(self.get(parent), name, wrap(stock)))
+            self.change(*assignment(self.get(parent) if parent else self.module, name, wrap(stock)))
             self.declare(f"{self.module.__name__}.{path}", "has a call-through wrapper")
 
     def add(self, path: str, value: object, what: str) -> None:

@@ -2,7 +2,8 @@
 
 Nearly every program has a second thread: a logger's writer, a metrics exporter, a debugger. A patch
 that imitates torch must not wake for those, or each of its flaws would reach programs that have no
-race. It asks `others_use_torch()`.
+race. It asks `others_use_torch()`, which counts jobs that really overlap with this one: not a task
+that has ended, nor a job that has been quiet since it handed this work over.
 
 Some uses cannot be seen in advance, such as a random draw or a plain read of a model's attribute.
 The patches for those give stock's results whether awake or asleep, and ask `others_may_compute()`.
@@ -14,14 +15,15 @@ import threading
 import weakref
 
 from .helpers import listeners
-from .jobs import MAIN, job_of
+from .jobs import MAIN, Clock, Job, has_stopped, name_of
 from .threads import current_job, known_threads
 
 # These threads draw progress bars or move bytes. Each is known by its class or its name.
 _NEVER_COMPUTE = ("tqdm.", "rich.", "tensorboard.", "tensorboardX.")
 _NEVER_COMPUTE_NAMES = ("QueueFeederThread", "Inductor", "subproc_worker_timer")
 
-_users: "weakref.WeakKeyDictionary[threading.Thread, None]" = weakref.WeakKeyDictionary()
+# The latest job that has used torch in each thread, by the id of the weak reference to the thread.
+_users: dict[int, Job] = {}
 # What some thread has changed for real, and must be kept from a thread that now turns to torch.
 # While this is not empty, the listeners hear of every use, and not only of a job's first.
 stretches: set[object] = set()
@@ -33,26 +35,45 @@ def note_use() -> None:
     job = current_job()
     if not job.uses_torch:
         if (thread := job.thread) is not None:
-            _users[thread] = None
-        job.uses_torch = True
+            if (key := id(weakref.ref(thread))) not in _users:
+                running_users()  # which drops those that have ended
+            _users[key] = job
+        job.used_torch_at, job.uses_torch = Clock.now, True
     elif not stretches:
         return
     for listener in listeners:
         listener.uses_torch()
 
 
-def is_at_work(thread: threading.Thread | None) -> bool:
-    """Whether that is another thread, which lives and is not waiting for this one."""
-    job = current_job()
-    if thread is None or thread is job.thread or not thread.is_alive():
+def running_users() -> list[Job]:
+    """The jobs that have used torch, and have not ended."""
+    found = []
+    for key, job in _users.copy().items():
+        if not job.has_ended():
+            found.append(job)
+        elif (thread := job.thread) is None or has_stopped(thread):
+            _users.pop(key, None)
+    return found
+
+
+def runs_beside(other: Job) -> bool:
+    """Whether that job is another thread's, has not ended, and is not waiting for this one."""
+    job, thread = current_job(), other.thread
+    if thread is None or thread is job.thread or other.has_ended():
         return False
-    awaited = job_of(thread).waits_for
+    awaited = other.waits_for
     return awaited is None or not any(awaited in (j.thread, j.number) for j in job.line())
 
 
+def overlaps(other: Job) -> bool:
+    """Whether that job runs beside this one, and has used torch since it handed this work over."""
+    line = list(current_job().line())
+    is_quiet = other in line[1:] and other.used_torch_at < line[line.index(other) - 1].number
+    return not is_quiet and runs_beside(other)
+
+
 def others_use_torch() -> bool:
-    """Whether another thread has used torch, and may do so now."""
-    return any(is_at_work(reference()) for reference in _users.keyrefs())
+    return any(map(overlaps, running_users()))
 
 
 def others_may_compute() -> bool:
@@ -70,10 +91,11 @@ def others_may_compute() -> bool:
 
 
 def _never_computes(thread: threading.Thread) -> bool:
+    name = name_of(thread)
     return (
         type(thread).__module__.startswith(_NEVER_COMPUTE)
-        or thread.name.startswith(_NEVER_COMPUTE_NAMES)
-        or thread.name.endswith("(_pin_memory_loop)")
+        or name.startswith(_NEVER_COMPUTE_NAMES)
+        or name.endswith("(_pin_memory_loop)")
     )
 
 

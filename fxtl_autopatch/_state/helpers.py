@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from .blocks import Switch, blocks_for_helper
-from .jobs import Handovers, Job, of_thread
+from .jobs import MAIN, Clock, Job, of_thread
 from .slots import discard
 from .threads import JOB, Values, current_job, local, using
 
@@ -30,7 +30,7 @@ class Listener:
         """This thread has joined the helper, or taken its result."""
 
     def uses_torch(self) -> None:
-        """This thread uses torch for the first time, or while `company.stretches` is not empty."""
+        """This job turns to torch, or uses it while `company.stretches` is not empty."""
 
 
 listeners: list[Listener] = []
@@ -49,8 +49,8 @@ def hand_over(thread: threading.Thread | None) -> Job:
     """The job of a thread that is about to start. With None, the pattern of a pool's tasks."""
     parent = current_job()
     parent.shorten_line()
-    Handovers.count += 1
-    helper = Job(thread, parent, Handovers.count)
+    helper = Job(thread, parent, Clock.tick())
+    parent.has_helpers, parent.uses_torch = True, False
     helper.blocks, helper.drew_at = blocks_for_helper(), parent.drew_at
     for listener in listeners:
         listener.handing_over(helper)
@@ -63,6 +63,8 @@ def begin_task(pattern: Job) -> Job:
     task = Job(thread := previous.thread, pattern.parent, pattern.number)
     task.is_task, task.blocks = True, pattern.blocks
     task.drew_at, task.observers = pattern.drew_at, pattern.observers
+    if not previous.is_task and previous is not MAIN:
+        previous.is_over = True  # all that it did was to run the pool's initializer
     local.values[JOB] = task
     if thread is not None:
         of_thread[thread] = task

@@ -14,10 +14,26 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class Handovers:
-    """Counts the threads and tasks that have been handed over, which puts events in order."""
+class Clock:
+    """Puts events in order. It moves when a thread or a task is handed over, and at each seed."""
 
-    count = 0
+    now = 0
+
+    @staticmethod
+    def tick() -> int:
+        Clock.now = now = Clock.now + 1
+        return now
+
+
+def has_stopped(thread: threading.Thread) -> bool:
+    """Whether it has run to its end. A subclass may use `is_alive` and `ident` for other things."""
+    module: Any = threading
+    ident = vars(thread).get("_ident")
+    return not (ident is None or thread in module._limbo or module._active.get(ident) is thread)
+
+
+def name_of(thread: threading.Thread | None) -> str:
+    return str(getattr(thread, "_name", "unnamed"))
 
 
 class Job:
@@ -25,10 +41,12 @@ class Job:
 
     is_task = False
     is_over = False  # for a task; whether a thread is over is asked of the thread
-    uses_torch = False
+    uses_torch = False  # whether it has done so since it last handed work over
+    used_torch_at = -1  # the time at which `uses_torch` last became true
+    has_helpers = False
     waits_for: object = None  # the Thread that it is joining, or the number of the task it awaits
     was_awaited = False  # whether some job has joined it, or taken its result
-    # Handovers.count at its latest random draw or seed. A helper starts with its parent's.
+    # The time of its latest random draw or seed. A helper starts with its parent's.
     drew_at = -1
     observers: tuple[Any, ...] = ()  # those that follow its random draws; see `_streams/`
 
@@ -38,7 +56,7 @@ class Job:
         # Weakly, because a subclass of Thread often owns a model.
         self._thread = None if thread is None else weakref.ref(thread)
         self.parent = parent
-        self.number = number  # Handovers.count when it was handed over, or 0 if nobody saw that
+        self.number = number  # the time at which it was handed over, or 0 if nobody saw that
         self.blocks: dict[object, tuple[Any, ...]] = {}  # by switch, those that it was started in
         self.own: dict[object, Any] = {}  # what it has set for good, which its helpers see too
 
@@ -50,7 +68,7 @@ class Job:
         if self.is_over or self._thread is None or self is MAIN:
             return self.is_over
         thread = self._thread()
-        return thread is None or (thread.ident is not None and not thread.is_alive())
+        return thread is None or has_stopped(thread)
 
     def line(self) -> Iterator["Job"]:
         """This job, its parent, and so on up to the main thread."""

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .._state.company import note_use, others_may_compute
-from .._state.jobs import MAIN, Handovers, Job
+from .._state.jobs import MAIN, Clock, Job
 from .._state.slots import RaceCount
 from .._state.threads import JOB, current_job, local
 from . import kernels, marks, tapes
@@ -53,7 +53,7 @@ def draw(place: Device, key: Key, run: Action, operator: object, args: tuple[Any
     values = local.values
     job = values[JOB]
     owner = holder() if DETOUR in values else job
-    job.drew_at = Handovers.count
+    job.drew_at = Clock.now
     if not job.uses_torch:
         note_use()
     stream, kind = find(owner, key), None
@@ -118,7 +118,7 @@ def is_stocks_job(key: Key) -> bool:
     """Whether a seed, or a state that is set, can go straight to torch's generator."""
     note_use()
     job = current_job()
-    job.drew_at = Handovers.count
+    job.drew_at = Clock.now
     if job is not MAIN and seeds_start_streams:
         start_routing()
     if not is_routing:

@@ -8,7 +8,7 @@ job's place, and so ends with that block.
 from collections import deque
 from typing import Any, NamedTuple
 
-from .._state.company import is_at_work
+from .._state.company import runs_beside
 from .._state.jobs import MAIN, Job
 from .._state.threads import JOB, current_job, local
 from .devices import CPU, EVERY_GPU, Key, Stream, device, gpus_started
@@ -79,7 +79,9 @@ def in_force(entry: Any) -> Stream | None:
     if type(entry) is Repeat and not entry.draws:
         entry = lasting(entry)
     if type(entry) is Loan:
-        is_taken = any(helper.uses_torch and not helper.has_ended() for helper in entry.helpers)
+        is_taken = any(
+            helper.used_torch_at >= 0 and not helper.has_ended() for helper in entry.helpers
+        )
         return entry.otherwise if is_taken else entry.stream
     return entry  # type: ignore[no-any-return]
 
@@ -120,7 +122,7 @@ def make_real(key: Key) -> None:
         return
     if key != CPU and (user := place.user or (place.real.get_offset() and MAIN)):
         job = getattr(user, "job", user)
-        if not job.has_ended() and is_at_work(job.thread) and find(user, key) is not stream:
+        if runs_beside(job) and find(user, key) is not stream:
             return
     place.hold(stream)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .._state.jobs import Handovers, Job
+from .._state.jobs import Clock, Job
 from .devices import Key, Stream
 from .lookup import Repeat, find, lasting, put
 
@@ -47,7 +47,7 @@ class Mark(Observer):
         self.stream, self.generator = stream, generator.clone_state()
         self.seeded_since = weakref.WeakSet[Stream]()  # the restore undoes those seeds
         self.uses, self.moves = stream.uses, stream.moves  # `uses` goes on to count its own
-        self._handovers = Handovers.count
+        self._handovers = Clock.now
         self.tensor: Any = lambda: None  # the reader's copy of the state, weakly
         self._draws: list[tuple[object, Any]] = []
         self._longest = self._draws

@@ -69,7 +69,7 @@ class Compile:
     def __init__(self, result: Any, frame_code: CodeType, backend: object, region: int) -> None:
         guarded = getattr(result, "guarded_code", result)  # older versions return it bare
         self.frame_code, self.region, self.misses = weakref.ref(frame_code), region, 0
-        self.thread = weakref.ref(thread) if (thread := owner()) else lambda: None
+        self.thread = weakref.ref(thread) if (thread := owner()) is not None else lambda: None
         self._field = _manager_field(guarded)
         self._manager = weakref.ref(getattr(guarded, self._field))
         self._code = weakref.ref(guarded.code)

@@ -12,6 +12,7 @@ import torch
 
 from fxtl_autopatch._rewrite.edits import prologue, wrap_body
 from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.jobs import has_stopped, name_of
 from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("a second profiler killing the process (adds an error)", needs=())
@@ -20,11 +21,12 @@ _running: "weakref.WeakKeyDictionary[Any, weakref.ref[threading.Thread]]"
 _running = weakref.WeakKeyDictionary()
 
 
-def _other_thread(profile: Any) -> threading.Thread | None:
+def _other_thread(profile: Any) -> str:
+    """The name of the thread that runs this profile, if that is a living one other than this."""
     thread = _running[profile]() if profile in _running else None
-    return (
-        thread if thread and thread.is_alive() and thread.ident != threading.get_ident() else None
-    )
+    if thread is None or thread is threading.current_thread() or has_stopped(thread):
+        return ""
+    return name_of(thread)
 
 
 def _starting(profile: Any) -> None:
@@ -32,7 +34,7 @@ def _starting(profile: Any) -> None:
     for thread in filter(None, map(_other_thread, list(_running))):
         del _running[profile]
         raise RuntimeError(
-            f"fxtl_autopatch: thread {thread.name} is profiling already, and PyTorch can run "
+            f"fxtl_autopatch: thread {thread} is profiling already, and PyTorch can run "
             "only one torch.profiler.profile at a time."
         )
 
@@ -41,7 +43,7 @@ def _stopping(profile: Any) -> None:
     # A profile of all threads is enabled in each of them, and any may stop it.
     if (thread := _other_thread(profile)) and not torch.autograd._profiler_enabled():
         raise RuntimeError(
-            f"fxtl_autopatch: thread {thread.name} started this profile, and PyTorch cannot "
+            f"fxtl_autopatch: thread {thread} started this profile, and PyTorch cannot "
             "stop it from another thread."
         )
 

@@ -8,6 +8,8 @@ from functools import partial
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import race_log
 from fxtl_autopatch._state.callers import users_line
+from fxtl_autopatch._state.jobs import name_of
+from fxtl_autopatch._state.threads import known_threads
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._torch.kernel_choices import Choice, on_conflict
 
@@ -15,7 +17,7 @@ PATCH = Patch("the races that remain going unnoticed (adds warnings)", needs=())
 
 
 def _conflict(other: Choice) -> None:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    names = {vars(thread)["_ident"]: name_of(thread) for thread in known_threads()}
     race_log.record(
         "conflicting kernel choices",
         [names.get(thread, "unnamed") for thread in (threading.get_ident(), other.thread)],

@@ -14,6 +14,7 @@ import torch
 
 from fxtl_autopatch._rewrite.edits import substitute, surround, under
 from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.jobs import has_stopped
 from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import get_ident, owner
 from fxtl_autopatch._steps.patch import Patch
@@ -30,7 +31,8 @@ def _others_use(code: CodeType | None = None) -> bool:
     used: list[CodeType | None]
     used = [used for thread, used in list(in_callback.values()) if thread != get_ident()]
     for made in [reference() for reference in compiles.valuerefs()]:
-        if made and (thread := made.thread()) and thread is not owner() and thread.is_alive():
+        thread = made.thread() if made else None
+        if made and thread is not None and thread is not owner() and not has_stopped(thread):
             used += [] if made.is_gone() else [made.frame_code()]
     found = any(code is None or code is other for other in used)
     _kept.races_prevented += found

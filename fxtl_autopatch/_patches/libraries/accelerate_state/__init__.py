@@ -16,7 +16,8 @@ from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import prologue, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
-from fxtl_autopatch._state.company import is_at_work, note_use
+from fxtl_autopatch._state.company import note_use, overlaps, runs_beside
+from fxtl_autopatch._state.jobs import MAIN, Job
 from fxtl_autopatch._state.namespaces import ClassAttribute
 from fxtl_autopatch._state.slots import RaceCount, Slot
 from fxtl_autopatch._state.threads import current_job, owner
@@ -35,17 +36,17 @@ _USES = (*_PREPARING, "prepare_scheduler", "accumulate", "backward", "gather_for
 class Home:
     def __init__(self, dicts: Dicts) -> None:
         self.dicts = dicts
-        self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # threads
+        self.users: weakref.WeakSet[Job] = weakref.WeakSet()
         self.accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.changes = 0  # how often it has been reset, or has had an Accelerator built on it
         self.process_state: dict[str, Any] = {}  # its PartialState, before its user changed that
 
     def is_used_by_another(self) -> bool:
-        """The main thread is always alive, so it counts only while it has an Accelerator."""
-        return any(
-            is_at_work(thread) and (thread is not threading.main_thread() or self.accelerators)
-            for thread in list(self.users)
-        )
+        """The main thread never ends, so it counts only while it has an Accelerator. A job that
+        has been quiet since it started this one counts only in the middle of an epoch."""
+        is_in_an_epoch = any(self.dicts["GradientState"].get(_ACTIVE_LOADERS, ()))
+        counts = runs_beside if is_in_an_epoch else overlaps
+        return any(counts(j) and (j is not MAIN or self.accelerators) for j in list(self.users))
 
 
 class _Built:
@@ -75,8 +76,7 @@ def _home() -> Home:
 
 def _move_in(home: Home) -> None:
     _own.set(home)
-    if (thread := owner()) is not None:
-        home.users.add(thread)
+    home.users.add(current_job())
 
 
 def _before_a_change(accelerator: Any = None, precision: object = "") -> Home:
@@ -87,12 +87,12 @@ def _before_a_change(accelerator: Any = None, precision: object = "") -> Home:
         home = _home()
         if home.is_used_by_another():
             _kept_apart.races_prevented += 1
-            home.users.discard(owner())
+            home.users.discard(current_job())
             inherited = {"PartialState": home.process_state.copy()}
-            if precision is None and any(job.thread in home.users for job in current_job().line()):
+            if precision is None and any(job in home.users for job in current_job().line()):
                 inherited = _copied(home.dicts) | {"GradientState": {}}  # as a forked child would
             home = Home({kind: {} for kind in _CLASSES} | inherited)
-        if owner() not in home.users:
+        if current_job() not in home.users:
             home.process_state = home.dicts["PartialState"].copy()
         if accelerator is not None:
             home.accelerators.add(accelerator)
@@ -109,12 +109,16 @@ def _has_been_built(accelerator: Any) -> None:
 def _using(accelerator: Any) -> None:
     if (built := _built.get(accelerator)) is None:
         return
-    if _own.get() is built.home and built.changes == built.home.changes:
+    home = built.home
+    if _own.get() is home and built.changes == home.changes and current_job() in home.users:
         return
+    note_use()
     with shared_changes.lock:
-        home = built.home
-        is_shared = len(home.accelerators) > 1 or built.changes != home.changes
-        if is_shared and built.builder != id(owner()) and owner() not in home.users:
+        home, is_changed = built.home, built.changes != built.home.changes
+        is_shared = len(home.accelerators) > 1 or is_changed
+        is_new_here = built.builder != id(owner()) and _own.get() is not home
+        # The second is a job that was quiet while its helper changed the state, and now goes on.
+        if (is_shared and is_new_here) or (is_changed and home.is_used_by_another()):
             _kept_apart.races_prevented += 1
             _take_along(accelerator, built)
         _move_in(built.home)
@@ -129,6 +133,7 @@ def _take_along(accelerator: Any, built: _Built) -> None:
     and so also what it has prepared."""
     old, new = built.home, Home(built.dicts)
     old.accelerators.discard(accelerator)
+    old.users.discard(current_job())
     new.accelerators.add(accelerator)
     built.home, built.changes, built.dicts = new, new.changes, _copied(built.dicts)
     # This thread may have begun to iterate over one of its loaders, which the old state has noted.

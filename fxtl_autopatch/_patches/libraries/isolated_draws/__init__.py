@@ -18,7 +18,7 @@ from typing import Any
 from fxtl_autopatch._rewrite.edits import surround, within
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute, others_use_torch
-from fxtl_autopatch._state.jobs import Handovers, Job
+from fxtl_autopatch._state.jobs import Clock, Job
 from fxtl_autopatch._state.namespaces import properties_of
 from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import current_job
@@ -56,7 +56,7 @@ def _watching() -> Iterator[Callable[[States], States]]:
 
     with ExitStack() as stack:
         for key, seen in users.items():
-            note = partial(_note_use, current_job(), Handovers.count, seen)
+            note = partial(_note_use, current_job(), Clock.now, seen)
             stack.enter_context(properties_of(modules[key]).watched_by(note))
         yield only_own
 

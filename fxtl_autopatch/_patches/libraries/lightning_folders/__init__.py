@@ -12,7 +12,7 @@ from functools import partial
 from fxtl_autopatch._rewrite.edits import substitute, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
-from fxtl_autopatch._state.company import is_at_work
+from fxtl_autopatch._state.company import runs_beside
 from fxtl_autopatch._state.jobs import Job
 from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import current_job
@@ -30,7 +30,7 @@ def _is_taken(*parts: object) -> bool:
     path = os.path.abspath(os.path.join(*map(str, parts)))
     with shared_changes.lock:
         for job, paths in _picked.items():
-            if path in paths and not job.has_ended() and is_at_work(job.thread):
+            if path in paths and runs_beside(job):
                 _passed_over.races_prevented += 1
                 return True
         _picked.setdefault(current_job(), set()).add(path)

@@ -17,7 +17,7 @@ from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import race_log, shared_changes
 from fxtl_autopatch._state.callers import users_line
 from fxtl_autopatch._state.helpers import Listener
-from fxtl_autopatch._state.jobs import Job
+from fxtl_autopatch._state.jobs import Job, name_of
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.lightning import in_fabric
 from fxtl_autopatch._steps.patch import Patch
@@ -49,7 +49,7 @@ class _Seeds(Listener):
             # A job that starts a helper usually waits for it, so the helper's seed is no race.
             others = {j for j in self._seeders if not j.has_ended()} - {*job.line()}
             rivals = [*others, job] if others else []
-            self._rivals |= {j: getattr(j.thread, "name", "unnamed") for j in rivals}
+            self._rivals |= {j: name_of(j.thread) for j in rivals}
             self._seeders.add(job)
             self._where = users_line("lightning", "pytorch_l", "transformers", "accelerate")
         self.look()

@@ -9,15 +9,16 @@ say that their thread uses torch.
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from types import GeneratorType
 from typing import Any
 
-from fxtl_autopatch._errors import RaceWarning, warn
+from fxtl_autopatch._errors import NotNeeded, RaceWarning, warn
 from fxtl_autopatch._rewrite.edits import prologue
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import company, helpers, shared_changes
-from fxtl_autopatch._state.jobs import Job, of_thread
+from fxtl_autopatch._state.jobs import Job, has_stopped, of_thread
 from fxtl_autopatch._state.threads import JOB, current_job, get_ident, local
 from fxtl_autopatch._steps.patch import Patch
 
@@ -66,6 +67,14 @@ class _Submission:
                 self.finished = [task]
                 _safely(helpers.end_task, task)
 
+    def wait(self, take: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function that waits for a result of this one's."""
+        try:
+            return _waiting(self.pattern.number, take, *args, **kwargs)
+        finally:
+            del args  # as in _waiting
+            self.taken()
+
     def taken(self) -> None:
         finished, self.finished = self.finished, []
         for task in finished:
@@ -94,7 +103,7 @@ def _start(stock: Method, thread: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _adopt(thread: Any) -> None:
-    if thread.ident is not None:  # it has been started before, which is an error
+    if vars(thread).get("_ident") is not None:  # it has been started before, which is an error
         return
     job = of_thread[thread] = helpers.hand_over(thread)
     if helpers.around_helpers in job.blocks:
@@ -116,7 +125,7 @@ def _join(stock: Method, thread: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _joined(thread: threading.Thread) -> None:
-    if not thread.is_alive() and (job := of_thread.get(thread)) is not None:
+    if has_stopped(thread) and (job := of_thread.get(thread)) is not None:
         helpers.waited_for(job)
 
 
@@ -128,9 +137,17 @@ def _submit(stock: Method, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not args or (submission := _safely(_Submission, args[0])) is None:
         return stock(pool, *args, **kwargs)
     pending = stock(pool, submission.for_the_pool(), *args[1:], **kwargs)
-    if pending is not None:
+    if type(pending) is GeneratorType:  # from `imap` with a chunk size
+        return _taking_each(pending, submission)
+    if hasattr(pending, "__dict__"):
         _safely(setattr, pending, _SUBMISSION, submission)
     return pending
+
+
+def _taking_each(results: Iterator[Any], submission: _Submission) -> Iterator[Any]:
+    end = object()
+    while (result := submission.wait(next, results, end)) is not end:
+        yield result
 
 
 def _submit_func(stock: Method, pool: Any, /, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -142,11 +159,7 @@ def _map(stock: Method, pool: Any, /, func: Any, *args: Any, **kwargs: Any) -> A
     """For the methods that submit and then wait."""
     if (submission := _safely(_Submission, func)) is None:
         return stock(pool, func, *args, **kwargs)
-    try:
-        run = submission.for_the_pool()
-        return _waiting(submission.pattern.number, stock, pool, run, *args, **kwargs)
-    finally:
-        submission.taken()
+    return submission.wait(stock, pool, submission.for_the_pool(), *args, **kwargs)
 
 
 def _take(stock: Method, pending: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -154,11 +167,17 @@ def _take(stock: Method, pending: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         if submission is None:
             return stock(pending, *args, **kwargs)
-        return _waiting(submission.pattern.number, stock, pending, *args, **kwargs)
+        return submission.wait(stock, pending, *args, **kwargs)
     finally:
         del pending  # as in _waiting
-        if submission is not None:
-            submission.taken()
+
+
+def _wrap_future(stock: Method, /, future: Any, *args: Any, **kwargs: Any) -> Any:
+    """From Python 3.15, asyncio takes a pool's result without calling `Future.result`."""
+    awaitable = stock(future, *args, **kwargs)
+    if (submission := _safely(getattr, future, _SUBMISSION, None)) is not None:
+        awaitable.add_done_callback(lambda _: submission.taken())
+    return awaitable
 
 
 def _wrap(target: Target, wrapper: Method, *paths: str) -> None:
@@ -188,6 +207,13 @@ def pools(target: Target) -> None:
     _wrap(target, _submit_func, *(f"ThreadPool.{method}" for method in submitting))
     _wrap(target, _map, "ThreadPool.map", "ThreadPool.starmap")
     _wrap(target, _take, "AsyncResult.get", "IMapIterator.next", "IMapIterator.__next__")
+
+
+@PATCH.step("asyncio")
+def event_loops(target: Target) -> None:
+    if sys.version_info < (3, 15):
+        raise NotNeeded("asyncio calls Future.result")
+    _wrap(target, _wrap_future, "wrap_future", "futures.wrap_future")
 
 
 @PATCH.step("anyio.to_thread")
