@@ -395,7 +395,7 @@ def seed_while_cuda_starts() -> None:
 def one_trainer_saves_and_resumes_all() -> None:
     only_on_cuda()
     count = min(torch.cuda.device_count(), THREADS)
-    barrier, saved = threading.Barrier(count, timeout=TIMEOUT), []
+    barrier, saved = threading.Barrier(count, timeout=TIMEOUT), list[Any]()
 
     def train(number: int, *, resumes: bool) -> tuple[int, int]:
         torch.cuda.set_device(number)

@@ -11,16 +11,20 @@ The patches for those give stock's results whether awake or asleep, and ask `oth
 
 import _thread
 import os
+import sys
 import threading
 import weakref
 
 from .helpers import listeners
-from .jobs import MAIN, Clock, Job, has_stopped, name_of
-from .threads import current_job, known_threads
+from .jobs import MAIN, Clock, Job, has_stopped, name_of, of_thread
+from .threads import current_job, get_ident, known_threads
 
 # These threads draw progress bars or move bytes. Each is known by its class or its name.
 _NEVER_COMPUTE = ("tqdm.", "rich.", "tensorboard.", "tensorboardX.")
 _NEVER_COMPUTE_NAMES = ("QueueFeederThread", "Inductor", "subproc_worker_timer")
+# A function of these that waits runs none of the program's code before it returns, but for a pool's
+# worker, which then has a new job.
+_WAITING = ("threading", "queue", "selectors", "concurrent.futures.thread", "multiprocessing.pool")
 
 # The latest job that has used torch in each thread, by the id of the weak reference to the thread.
 _users: dict[int, Job] = {}
@@ -88,6 +92,19 @@ def others_may_compute() -> bool:
                 return True
             count -= 1
     return count > 0  # a thread that `threading` did not start
+
+
+def waits_of_others() -> set[object]:
+    """If two answers are equal, no other thread has run any of the program's code in between."""
+    threads = {vars(thread)["_ident"]: thread for thread in known_threads()}
+    frames, found = sys._current_frames(), set[object]()
+    del frames[get_ident()]
+    for ident, frame in frames.items():
+        thread = threads.get(ident)
+        if thread is None or not _never_computes(thread):
+            is_waiting = thread is not None and frame.f_globals.get("__name__") in _WAITING
+            found.add((frame, of_thread.get(threads[ident])) if is_waiting else object())
+    return found
 
 
 def _never_computes(thread: threading.Thread) -> bool:

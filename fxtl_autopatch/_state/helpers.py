@@ -63,6 +63,7 @@ def begin_task(pattern: Job) -> Job:
     task = Job(thread := previous.thread, pattern.parent, pattern.number)
     task.is_task, task.blocks = True, pattern.blocks
     task.drew_at, task.observers = pattern.drew_at, pattern.observers
+    task.streams = pattern.streams.copy()
     if not previous.is_task and previous is not MAIN:
         previous.is_over = True  # all that it did was to run the pool's initializer
     local.values[JOB] = task

@@ -49,6 +49,9 @@ class Job:
     # The time of its latest random draw or seed. A helper starts with its parent's.
     drew_at = -1
     observers: tuple[Any, ...] = ()  # those that follow its random draws; see `_streams/`
+    # If it has seeded: the number of a seeded helper that has ended, and that helper's streams.
+    streams_for_helpers: tuple[int, dict[Any, Any]] = (0, {})
+    restores_every_gpu = False  # whether it has called `set_rng_state_all`
 
     def __init__(
         self, thread: threading.Thread | None, parent: "Job | None" = None, number: int = 0
@@ -59,6 +62,7 @@ class Job:
         self.number = number  # the time at which it was handed over, or 0 if nobody saw that
         self.blocks: dict[object, tuple[Any, ...]] = {}  # by switch, those that it was started in
         self.own: dict[object, Any] = {}  # what it has set for good, which its helpers see too
+        self.streams: dict[Any, Any] = {}  # of random numbers, by device
 
     @property
     def thread(self) -> threading.Thread | None:
@@ -88,12 +92,14 @@ class Job:
                     break
                 merged = Job(None, older.parent, parent.number)
                 merged.is_over, merged.own = True, older.own | parent.own
+                merged.streams = older.streams | parent.streams
                 job.parent = merged
 
     def become_main(self) -> None:
         """In a forked child, the thread that forked is the main one, and keeps what it saw."""
         for job in reversed(list(self.line())):
             MAIN.own |= job.own
+            MAIN.streams |= job.streams
         MAIN._thread, MAIN.blocks, MAIN.observers = self._thread, self.blocks, self.observers
 
 

@@ -3,43 +3,51 @@ act on the calling thread's streams. Both random_state and random_streams take t
 """
 
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import torch
 
-from fxtl_autopatch._rewrite.edits import prologue, substitute, surround
+from fxtl_autopatch._rewrite.edits import prologue, substitute, wrap_body
+from fxtl_autopatch._rewrite.recompile import Edit
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.jobs import MAIN
-from fxtl_autopatch._streams import access
-from fxtl_autopatch._streams.devices import (
-    CPU,
-    EVERY_GPU,
-    ON_CPU,
-    Key,
-    PerGpu,
-    Stream,
-    gpus_started,
-    queued_on_gpus,
-)
-from fxtl_autopatch._streams.lookup import holder
+from fxtl_autopatch._streams import access, kernels
+from fxtl_autopatch._streams.devices import CPU, ON_CPU
+from fxtl_autopatch._streams.lookup import Detour
 from fxtl_autopatch._streams.turns import FollowsDetours
 
 _FOLLOWS_DETOURS = FollowsDetours()
+# The detour is ended with no call, so that an interrupt cannot leave it open.
+_ON_A_DETOUR = """
+_fxtl_detour = _fxtl_Detour() if {} and _fxtl_routes_reads() else None
+try:
+    if _fxtl_detour is not None:
+        _fxtl_detour.begin()
+    BODY
+finally:
+    if _fxtl_detour is not None:
+        _fxtl_left, _fxtl_detour.is_over, _fxtl_detour.streams = _fxtl_detour.streams, True, {{}}
+        _fxtl_detour.pass_on(_fxtl_left)
+"""
+
+
+def on_a_detour(target: Target, *, when: str = "True", of: str = "") -> Edit:
+    """For a function that saves the generators and puts them back, to rewind no other thread."""
+    target.provide(Detour=Detour, routes_reads=access.routes_reads)
+    return wrap_body(_ON_A_DETOUR.format(when), of=of)
 
 
 def _on_cpu(stock: Any, /, *args: Any) -> Any:
     """Call a method of the CPU's generator, unless the program has put another in its place."""
     name = stock.__name__ if getattr(stock, "__self__", None) is ON_CPU.real else ""
-    if name == "initial_seed":
-        return access.initial_seed(CPU) if access.is_routing else stock()
-    if not name or access.is_stocks_job(CPU):
+    if not name or (name == "initial_seed" and not kernels.is_routing):
         return stock(*args)
-    if name == "set_state":
-        return access.set_state(CPU, *args)
-    seed = args[0] if args else torch.Generator().seed()
-    stream = access.seed(CPU, methodcaller("manual_seed", seed))
-    return seed if not args else stream.generator if stream.stays_out else ON_CPU.real
+    if name == "initial_seed":
+        return access.initial_seed(CPU)
+    if name == "seed":
+        access.write(CPU, "manual_seed", seed := torch.Generator().seed())
+        return seed
+    stream = access.write(CPU, name, *args)
+    return stream.generator if stream.stays_out else ON_CPU.real
 
 
 def _reads_routed(generator: Any) -> bool:
@@ -57,57 +65,4 @@ def cpu(target: Target) -> None:
     target.edit("get_rng_state", prologue(reading), get_state=partial(access.get_state, CPU))
     target.listen(_FOLLOWS_DETOURS)
     target.declare("torch.ops.aten", "has a kernel before each draw, once threads could mix them")
-
-
-def _write_on_gpu(key: Key | None, method: str, value: Any = None) -> bool:
-    """Seed a GPU, or set its state; None is the current one. Returns whether torch should too."""
-    started = torch.cuda.is_initialized()
-    if started and torch.cuda.is_current_stream_capturing():
-        return True  # for torch to allow or refuse
-    key = (torch.cuda.current_device() if started else 0) if key is None else key
-    is_stocks_job = access.is_stocks_job(key)
-    start = methodcaller(method, torch.Generator().seed() if value is None else value)
-    if not started:
-        # Torch queues the call, and leaves it to whichever thread starts CUDA.
-        first = 0 if key == EVERY_GPU else key  # the first GPU may have a stream of its own
-        queued: dict[object, Any] = {first: Stream(first, start)}
-        if key == EVERY_GPU:
-            queued[EVERY_GPU] = PerGpu(lambda _: start)
-        (holder() if access.seeds_start_streams else MAIN).own |= queued
-        queued_on_gpus.update(queued)
-    elif not is_stocks_job and method == "set_state":
-        access.set_state(key, value)
-    elif not is_stocks_job:
-        for index in gpus_started() if key == EVERY_GPU else [key]:
-            access.seed(index, start)
-    return is_stocks_job or not started
-
-
-def _reads_routed_on_gpu() -> bool:
-    return not torch.cuda.is_current_stream_capturing() and access.routes_reads()
-
-
-def _seed_is_routed_on_gpu() -> bool:
-    return access.is_routing and not torch.cuda.is_current_stream_capturing()
-
-
-def on_gpus(target: Target) -> None:
-    if not torch._C._has_cuda:
-        return
-    target.provide(write=_write_on_gpu)
-    writes = {
-        "manual_seed": "None, 'manual_seed', seed",
-        "manual_seed_all": f"{EVERY_GPU!r}, 'manual_seed', seed",
-        "seed": "None, 'manual_seed'",
-        "seed_all": f"{EVERY_GPU!r}, 'manual_seed'",
-        "set_rng_state": "device.index, 'set_state', new_state",
-    }
-    for function, write in writes.items():
-        target.edit(function, surround("_lazy_call(cb)", by=f"if _fxtl_write({write}): BODY"))
-    for function, is_routed, read in (
-        ("get_rng_state", _reads_routed_on_gpu, access.get_state),
-        ("initial_seed", _seed_is_routed_on_gpu, access.initial_seed),
-    ):
-        reading = f"BODY\nif _fxtl_routes_{function}(): return _fxtl_{function}(idx)"
-        helpers = {f"routes_{function}": is_routed, function: read}
-        target.edit(function, surround("default_generator = ...", by=reading), **helpers)
+    target.declare("torch.ScriptFunction.__call__", "is wrapped from then on, as is ScriptMethod's")

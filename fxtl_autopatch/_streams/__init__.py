@@ -1,10 +1,12 @@
-"""Keeps the random numbers of threads apart, by the four rules in docs/random-numbers.md.
+"""Keeps the random numbers of threads apart, by the rules in docs/random-numbers.md.
 
 A stream is one sequence of random numbers on one device. (It has nothing to do with CUDA's.)
 
-- `devices.py` has the streams, and puts one at a time into each of torch's generators.
+- `devices.py` has the streams, and puts one at a time into each of torch's generators, under a lock
+  from `draw_lock.py`.
 - `lookup.py` says which stream a thread draws from.
-- `access.py` is where every draw, read and seed arrives, and `kernels.py` sends the draws there.
+- `access.py` is where every draw, read and seed arrives. `kernels.py` sends the draws there, and
+  `scripts.py` says whose draws those of a TorchScript branch are.
 - `marks.py` and `tapes.py` let a thread repeat its own draws: after a restore, and in a recompute.
-- `turns.py` hands a stream on between threads that take turns.
+- `turns.py` hands a job's streams on when it ends.
 """

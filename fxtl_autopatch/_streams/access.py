@@ -6,7 +6,7 @@ back, beside another that may draw.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import methodcaller
 from typing import Any
@@ -17,46 +17,59 @@ from .._state.company import note_use, others_may_compute
 from .._state.jobs import MAIN, Clock, Job
 from .._state.slots import RaceCount
 from .._state.threads import JOB, current_job, local
-from . import kernels, marks, tapes
-from .devices import CPU, EVERY_GPU, Action, Device, Key, PerGpu, Stream, gpus_started
-from .lookup import DETOUR, Detour, Repeat, find, holder, make_real
+from . import kernels, marks, scripts, tapes, turns
+from .devices import CPU, ELSEWHERE, EVERY_GPU, ON_CPU, Action, Device, Key, PerGpu, Stream
+from .lookup import DETOUR, Detour, Legacy, Repeat, find, give, has_seeded, holder, load
 
-is_routing = False
 # Off without the patch random_streams. Only a compile then has streams of its own.
 seeds_start_streams = False
 kept_apart = RaceCount()  # draws that found another stream in torch's generator
 after_seeding: list[Callable[[Stream], None]] = []  # for the patch thread_seeds
+_FIRST_SEED = ON_CPU.real.initial_seed()  # a random one, chosen by torch
 
 
-def start_routing() -> None:
-    global is_routing
-    if not is_routing:
-        kernels.register(draw)
-        is_routing = True
+def _prepare_routing() -> None:
+    # The main thread's seeds have gone straight to torch's generator, where they can be seen.
+    if type(entry := MAIN.streams[CPU]) is Legacy and ON_CPU.real.initial_seed() != _FIRST_SEED:
+        MAIN.streams[CPU] = entry.source
+    scripts.follow_branches()
+    kernels.register(draw)
+
+
+kernels.before_routing.append(_prepare_routing)
 
 
 def route_if_others_may_draw() -> bool:
-    if not is_routing and others_may_compute():
-        start_routing()
-    return is_routing
+    if not kernels.is_routing and others_may_compute():
+        kernels.start_routing()
+    return kernels.is_routing
 
 
 def routes_reads() -> bool:
     """Whoever reads a state may put it back, and must then know whether others have drawn."""
-    return route_if_others_may_draw() if seeds_start_streams else is_routing
+    return route_if_others_may_draw() if seeds_start_streams else kernels.is_routing
+
+
+def stream_of(owner: Job, key: Key) -> Stream:
+    """The stream that this job or detour draws from, now that some threads may have ended."""
+    if type(stream := owner.streams.get(key)) is Stream:
+        return stream
+    if turns.seeded_threads and not has_seeded(owner):
+        turns.settle()
+    return find(owner, key)
 
 
 def draw(place: Device, key: Key, run: Action, operator: object, args: tuple[Any, ...]) -> Any:
     """Call `run` with the generator to draw from, or with None for torch's own."""
-    if place.lock._is_owned():
+    if place.is_mine():
         return run(None)  # one operator draws through another
     values = local.values
     job = values[JOB]
     owner = holder() if DETOUR in values else job
-    job.drew_at = Clock.now
     if not job.uses_torch:
         note_use()
-    stream, kind = find(owner, key), None
+    stream, kind = stream_of(owner, key), None
+    job.drew_at = stream.drawn_at = Clock.now
     if owner.observers or type(stream) is Repeat:
         first = args[0] if args else None
         kind = operator, first.numel() if isinstance(first, torch.Tensor) else first
@@ -67,22 +80,28 @@ def draw(place: Device, key: Key, run: Action, operator: object, args: tuple[Any
         kept_apart.races_prevented += 1
         # Only on the CPU does every operator take a generator, so that two can draw at once.
         if key == CPU and (place.is_busy or stream.stays_out):
-            with stream.lock:
-                if (generator := stream.copy()) is not None:
-                    _before_draw(owner, stream, generator, kind)
-                    return run(generator)
-    with place.lock:
-        try:
-            place.is_busy, place.user = True, owner
-            if place.held is not stream or stream.generator is not None:
-                place.hold(stream)
-            _before_draw(owner, stream, place.real, kind)
-            return run(None)
-        finally:
-            place.is_busy = False
+            result = stream.use_copy(lambda copy: run(_before_draw(owner, stream, copy, kind)))
+            if result is not ELSEWHERE:
+                return result
+    return place.run(_draw_from_torchs, place, job, owner, stream, kind, run)
 
 
-def _before_draw(owner: Job, stream: Stream, generator: Any, kind: object) -> None:
+def _draw_from_torchs(
+    place: Device, job: Job, owner: Job, stream: Stream, kind: object, run: Action
+) -> Any:
+    try:
+        place.is_busy = True
+        if place is not ON_CPU and place.user is not owner:
+            place.note_user(job, owner)
+        if place.held is not stream:
+            place.hold(stream)
+        _before_draw(owner, stream, place.real, kind)
+        return run(None)
+    finally:
+        place.is_busy = False
+
+
+def _before_draw(owner: Job, stream: Stream, generator: Any, kind: object) -> Any:
     if kind is not None:
         if type(stream) is Repeat and stream.draws and (start := stream.draws.popleft()[1]):
             generator.set_state(start.get_state())
@@ -91,6 +110,7 @@ def _before_draw(owner: Job, stream: Stream, generator: Any, kind: object) -> No
             observer.before_draw(stream, generator, kind)
     stream.uses += 1
     stream.moves += 1
+    return generator
 
 
 def _read(key: Key, action: Callable[[Job, Stream, Any], Any]) -> Any:
@@ -99,7 +119,7 @@ def _read(key: Key, action: Callable[[Job, Stream, Any], Any]) -> Any:
             observer.before_read(stream, generator)
         return action(owner, stream, generator)
 
-    stream = find(owner := holder(), key)
+    stream = stream_of(owner := holder(), key)
     return stream.use(observed)
 
 
@@ -110,55 +130,66 @@ def initial_seed(key: Key) -> int:
 def get_state(key: Key) -> Any:
     mark = _read(key, marks.Mark)
     mark.tensor = weakref.ref(state := mark.generator.get_state())
-    marks.remember(holder(), mark)
+    marks.remember(owner := holder(), mark)
+    if type(owner) is Detour:
+        owner.saved.add(key)
     return state
 
 
-def is_stocks_job(key: Key) -> bool:
-    """Whether a seed, or a state that is set, can go straight to torch's generator."""
+def routes_writes(keys: Iterable[Key]) -> bool:
+    """This thread is about to seed these devices, or to set their states. Returns whether that is
+    to start a stream, and not to go to the one that it has."""
     note_use()
     job = current_job()
-    job.drew_at = Clock.now
     if job is not MAIN and seeds_start_streams:
-        start_routing()
-    if not is_routing:
+        kernels.start_routing()
+    turns.settle()
+    job.drew_at = Clock.now
+    if not kernels.is_routing:
         for tape in holder().observers:
-            tape.note_write(gpus_started() if key == EVERY_GPU else [key])
-    return not is_routing
+            tape.note_write(keys)
+    return kernels.is_routing and seeds_start_streams
+
+
+def adopt(streams: dict[Key, Any]) -> None:
+    """Make these this thread's own streams."""
+    owner = holder() if seeds_start_streams else MAIN
+    give(owner.streams, streams)
+    turns.note_streams(owner)
 
 
 def seed(key: Key, start: Action, *, observed: bool = True) -> Stream:
     """Give this thread a new stream."""
     owner, stream = holder(), Stream(key, start)
-    if not seeds_start_streams:
-        (stream := find(owner, key)).use(start)
-        return stream
     stream.copy()  # which raises torch's own error for a bad seed or state
     for function in after_seeding:
         function(stream)
-    owner.own[key] = stream
+    adopt({key: stream})
     for mark in marks.marks_of(owner, key):
         mark.seeded_since.add(stream)
     for observer in owner.observers if observed else ():
         observer.after_write(stream)
-    make_real(key)
+    load(key)
     return stream
 
 
-def set_state(key: Key, state: Any) -> None:
-    owner, start = holder(), methodcaller("set_state", state)
-    is_a_state = (storage := tapes.storage_of(state)) is not None and seeds_start_streams
-    tape = tapes.by_saved_state.get(storage) if is_a_state else None
+def write(key: Key, method: str, value: Any) -> Stream:
+    """Call `manual_seed` or `set_state` for this thread. Returns the stream that it then has."""
+    owner, start = holder(), methodcaller(method, value)
+    if not routes_writes([key]):
+        (stream := find(owner, key)).use(start)
+        return stream
+    if (storage := tapes.storage_of(value)) is None:
+        return seed(key, start)
+    tape = tapes.by_saved_state.get(storage)
     if tape is not None and type(owner) is Detour:  # a recompute begins
         if not any(getattr(each, "tape", None) is tape for each in owner.observers):
             own = [m for m in owner.observers if type(m) is marks.Mark]
             owner.observers = (tapes.Player(tape), *own)
-        seed(key, start, observed=False)
-    elif is_a_state and (mark := marks.mark_for(owner, key, state)):
-        mark.restore(owner, state)
-        make_real(key)
-    else:
-        seed(key, start)
+        return seed(key, start, observed=False)
+    if mark := marks.mark_for(owner, key, value):
+        return mark.restore(owner)
+    return seed(key, start)
 
 
 @contextmanager
@@ -187,20 +218,20 @@ def on_copies() -> Iterator[None]:
     own draws and nobody else's."""
 
     def copying(key: Key) -> Action:
-        state = find(outer, key).clone().get_state()
+        state = stream_of(outer, key).clone().get_state()
         return methodcaller("set_state", state)
 
     route_if_others_may_draw()
     outer, job, detour = holder(), current_job(), Detour()
     drew_at, detour.observers = job.drew_at, ()
     copies = PerGpu(copying)
-    detour.own = {CPU: Stream(CPU, copying(CPU)), EVERY_GPU: copies}
-    detour.own[CPU].stays_out = find(outer, CPU).stays_out
+    detour.streams = {CPU: Stream(CPU, copying(CPU)), EVERY_GPU: copies}
+    detour.streams[CPU].stays_out = find(outer, CPU).stays_out
     try:
         detour.begin()
-        make_real(CPU)
+        load(CPU)
         yield
     finally:
-        detour.is_over, detour.own, job.drew_at = True, {}, drew_at
+        detour.is_over, detour.streams, job.drew_at = True, {}, drew_at
         for key in (CPU, *copies):
-            make_real(key)
+            load(key)

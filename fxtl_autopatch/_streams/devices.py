@@ -5,34 +5,33 @@ generator, past every patch. So that generator holds the stream that was last us
 other streams wait in copies. With one thread a GPU, it never changes hands.
 """
 
-import itertools
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._state.jobs import MAIN, Job
-from .._state.mutex import Mutex
+from .._state.company import runs_beside
+from .._state.jobs import MAIN, Clock, Job
+from .draw_lock import DrawLock
 
 Action = Callable[[Any], Any]  # is given a generator
-# The keys of streams in `Job.own` are these two, and the index of a GPU.
-CPU, EVERY_GPU = "stream on the CPU", "streams on every GPU"
+# The keys of `Job.streams` are these two, and the index of a GPU.
+CPU, EVERY_GPU = "the CPU", "every GPU"
 Key = str | int
 
-numbers = itertools.count()  # tells which of two streams is the newer
-# What has been seeded before CUDA started. Torch applies the latest seed to each GPU as it starts.
-queued_on_gpus: dict[object, Any] = {}
+ELSEWHERE = object()  # the answer when a stream is not in the generator that has been locked
 
 
 class Stream:
     """One sequence of random numbers. `start` is given a new generator, and sets its state."""
 
     stays_out = False  # whether it keeps out of torch's generator; see the patch thread_seeds
+    drawn_at = -1  # the time of its latest draw
 
-    def __init__(self, key: Key, start: Action | None) -> None:
-        self.key, self.number, self._start = key, next(numbers), start
-        self.lock: Any = Mutex()
+    def __init__(self, key: Key, start: Action | None, seeded_at: int = 0) -> None:
+        self.key, self.seeded_at, self._start = key, seeded_at or Clock.tick(), start
+        self.lock = DrawLock()
         self.generator: Any = None  # its copy; None before its first use, and while it is held
         self.uses = 0  # draws and rewinds
         self.moves = 0  # those, and jumps
@@ -45,62 +44,95 @@ class Stream:
             self.generator, self._start = generator, None
         return self.generator
 
+    def use_copy(self, action: Action) -> Any:
+        """Call `action` with the generator in which it waits. ELSEWHERE if torch's holds it."""
+        return self.lock.run(lambda: ELSEWHERE if (own := self.copy()) is None else action(own))
+
     def use(self, action: Action) -> Any:
         """Call `action` with its generator, wherever that is."""
-        while True:
-            with self.lock:
-                if (generator := self.copy()) is not None:
-                    return action(generator)
-            with (place := device(self.key)).lock:
-                if self.generator is None:
-                    return action(place.real)
+        place, result = device(self.key), ELSEWHERE
+        while result is ELSEWHERE and (result := self.use_copy(action)) is ELSEWHERE:
+            result = place.run(lambda: action(place.real) if place.held is self else ELSEWHERE)
+        return result
 
     def clone(self) -> Any:
         return self.use(torch.Generator.clone_state)
 
 
-class Device:
-    """Torch's generator for one device. Whoever touches it holds `lock`, which stands in for the
-    mutex that each draw takes on stock."""
+class Device(DrawLock):
+    """Torch's generator for one device, and the lock for whoever touches it. That stands in for
+    the mutex which each draw takes on stock."""
 
-    def __init__(self, real: Any, held: Stream) -> None:
-        self.real, self.held, self.lock = real, held, Mutex()
-        held._start = None
+    def __init__(self) -> None:
+        self.real: Any = None
         self.is_busy = False  # only a hint, so that a draw from another stream need not wait
-        self.user: Job | None = None  # the job that last drew here
+        self.user: Job | None = None  # on a GPU, the job or detour that last drew there
+        # The jobs that have drawn on that GPU, the latest last, each with its `user` at the time.
+        self.users: dict[Job, Job] = {}
+
+    def begin(self, real: Any, held: Stream) -> "Device":
+        self.real, self.held, held._start = real, held, None
+        return self
+
+    def note_user(self, job: Job, user: Job) -> None:
+        earlier = self.users.items()
+        self.users = {j: u for j, u in earlier if j is not job and not j.has_ended()} | {job: user}
+        self.user = user
+
+    def running_users(self) -> list[Job]:
+        """Draws that were made before any was routed are taken for the main thread's."""
+        return [job for job in self.users or [MAIN] * self._has_drawn() if not job.has_ended()]
+
+    def _has_drawn(self) -> bool:
+        return self is not ON_CPU and self.real.get_offset() > 0
+
+    def other_user(self) -> Job | None:
+        """The job that has last drawn on this GPU, if it runs beside this one."""
+        return next(filter(runs_beside, self.running_users()[-1:]), None)
 
     def hold(self, stream: Stream) -> None:
-        """Put this stream into torch's generator. Both streams are whole after every step, so an
-        interrupt can come at any."""
-        with self.lock, stream.lock:
-            if (waiting := stream.copy()) is not None:
-                if self.held.generator is None:
-                    self.held.generator = self.real.clone_state()
-                self.real.set_state(waiting.get_state())
-                self.held, stream.generator = stream, None
+        """Put this stream into torch's generator."""
+        self.run(stream.lock.run, self._swap, stream)
+
+    def _swap(self, stream: Stream) -> None:
+        while (waiting := stream.copy()) is not None:
+            held, moves = self.held, self.held.moves + stream.moves
+            saved, state = self.real.clone_state(), waiting.get_state()
+            # Python runs a signal handler only after a call, so none can come between these lines.
+            if self.held is held and moves == held.moves + stream.moves:
+                held.generator, self.held, stream.generator = saved, stream, None
+                self.real.set_state(state)
+
+    def go_ahead(self, action: Callable[..., Any], *args: Any) -> Any:
+        held, is_busy = self.held, self.is_busy
+        try:
+            return action(*args)
+        finally:  # the holder may be just about to draw
+            held.lock.run(self._swap, held)
+            self.is_busy = is_busy
 
 
 class PerGpu(dict[int, Stream]):
     """A stream on every GPU, each made when it is first asked for, so that CUDA need not start."""
 
     def __init__(self, start_for: Callable[[int], Action]) -> None:
-        self._start_for = start_for
+        self._start_for, self.seeded_at = start_for, Clock.tick()
 
     def __missing__(self, index: int) -> Stream:
-        return self.setdefault(index, Stream(index, self._start_for(index)))
+        return self.setdefault(index, Stream(index, self._start_for(index), self.seeded_at))
 
 
-MAIN.own[CPU] = Stream(CPU, None)
-MAIN.own[EVERY_GPU] = queued_on_gpus[EVERY_GPU] = PerGpu(lambda _: torch.Generator.seed)
-ON_CPU = Device(torch._C.default_generator, MAIN.own[CPU])
-devices: dict[Key, Device] = {CPU: ON_CPU}
+ON_CPU = Device().begin(torch._C.default_generator, Stream(CPU, None))
+_devices: dict[Key, Device] = {CPU: ON_CPU}
+# The streams that torch has put into the GPUs' generators as CUDA started.
+at_start: dict[Key, Any] = {EVERY_GPU: PerGpu(lambda _: torch.Generator.seed)}
 
 
 def device(key: Key) -> Device:
-    if key not in devices:
-        held = queued_on_gpus.get(key) or queued_on_gpus[EVERY_GPU][key]
-        devices.setdefault(key, Device(torch.cuda.default_generators[key], held))
-    return devices[key]
+    if key not in _devices:
+        held = at_start.get(key) or at_start[EVERY_GPU][key]
+        _devices.setdefault(key, Device().begin(torch.cuda.default_generators[key], held))
+    return _devices[key]
 
 
 def gpus_started() -> range:
@@ -111,7 +143,6 @@ def gpus_started() -> range:
 # A child must not inherit the generator in the middle of another thread's draw. The handlers are
 # C's own, so no interrupt can come between them and the lock.
 if hasattr(os, "register_at_fork"):
-    _lock: Any = ON_CPU.lock
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+        before=ON_CPU.acquire, after_in_parent=ON_CPU.release, after_in_child=ON_CPU._at_fork_reinit
     )

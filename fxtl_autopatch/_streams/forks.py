@@ -11,7 +11,7 @@ import sys
 import torch
 
 from .._state.locks import free_in_child
-from . import access
+from . import access, kernels
 from .devices import CPU, ON_CPU, Stream
 from .lookup import find, holder
 
@@ -20,19 +20,19 @@ _DEVICES = ("torch.cuda", "torch.xpu", "torch.mtia")
 
 
 def _before() -> None:
-    if not access.is_routing and access.routes_reads():
+    if not kernels.is_routing and access.routes_reads():
         ON_CPU.real.clone_state()  # this waits for a draw that began before the kernels were there
 
 
 def _in_child() -> None:
-    if not access.is_routing:
+    if not kernels.is_routing:
         return
     stream = find(holder(), CPU)
     with_copy = stream.generator is not None
     if stream.lock.acquire(blocking=False):
         stream.lock.release()
     elif free_in_child(stream.lock) and with_copy:  # a helper was in mid-draw, so its state is lost
-        holder().own[CPU] = stream = Stream(CPU, torch.Generator.seed)
+        holder().streams[CPU] = stream = Stream(CPU, torch.Generator.seed)
     stream.stays_out = False
     ON_CPU.hold(stream)
     for module in map(sys.modules.get, _DEVICES):

@@ -6,6 +6,7 @@ not, even at exit.
 """
 
 import ctypes
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,15 +18,8 @@ from .devices import CPU, ON_CPU, device
 _C = torch._C
 _key_of = getattr(_C.DispatchKeySet, "raw_repr", repr)  # a DispatchKeySet has no hash
 
-# Attention and dropout draw on a GPU without taking a generator.
-_FUSED = (
-    "native_dropout",
-    "_flash_attention_forward",
-    "_efficient_attention_forward",
-    *(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
-)
-
-_libraries: list[Any] = []
+is_routing = False  # until then, torch's own code runs on its own generators
+before_routing: list[Callable[[], None]] = []  # each may be called more than once
 # For a set of dispatch keys: those that are still to come, and the kind of device they lead to.
 _routes: dict[object, tuple[Any, str]] = {}
 
@@ -56,18 +50,30 @@ def _kernel(operator: Any, draw: Callable[..., Any]) -> Callable[..., Any]:
         with no_torch_function():  # that has had its turn
             if backend == "CPU" and takes_generator and (given is None or given._cdata == default):
                 return draw(ON_CPU, CPU, run, operator, args)
-            if backend == "CUDA" and (rate == len(names) or any(args[rate : rate + 1])):
-                tensors = (v for v in (*args, *kwargs.values()) if getattr(v, "is_cuda", False))
-                place = device(index := next(tensors).device.index)
-                is_default = given is None or given._cdata == place.real._cdata
-                if is_default and not torch.cuda.is_current_stream_capturing():
-                    return draw(place, index, run, operator, args)
+            if backend.endswith("CUDA") and (rate == len(names) or any(args[rate : rate + 1])):
+                # There is none if a GPU's generator is given to a draw on the CPU.
+                tensors = [v for v in (*args, *kwargs.values()) if getattr(v, "is_cuda", False)]
+                if tensors and not torch.cuda.is_current_stream_capturing():
+                    place = device(index := tensors[0].device.index)
+                    if given is None or given._cdata == place.real._cdata:
+                        return draw(place, index, run, operator, args)
             return redispatch(remaining, *args, **kwargs)
 
     return kernel
 
 
-def _drawing_operators() -> list[Any]:
+def _draws(name: str, schema: str) -> bool:
+    """Dropout and attention draw on a GPU without taking a generator. An operator that is given
+    attention's seed, as its backward is, only repeats a draw."""
+    if "Generator? generator" in schema:
+        return True
+    arguments, _, results = schema.partition(" -> ")
+    is_given_a_seed = re.search(r" (philox_seed|rng_state|seed)\b", arguments)
+    is_attention = " dropout_p" in arguments and "Tensor" in results and not is_given_a_seed
+    return bool(_C._has_cuda and (is_attention or name == "aten::native_dropout"))
+
+
+def _operators_without_our_kernel() -> list[Any]:
     has_kernel, found = _C._dispatch_has_kernel_for_dispatch_key, []
     backends = ["CPU", "CUDA"] if _C._has_cuda else ["CPU"]
     for name in {
@@ -76,19 +82,26 @@ def _drawing_operators() -> list[Any]:
         base, _, overload = name.removeprefix("aten::").partition(".")
         if not name.startswith("aten::"):
             continue
-        is_fused = _C._has_cuda and base in _FUSED and not overload
         # Printing a schema takes a fraction of the time that listing its arguments does.
-        draws = is_fused or "Generator? generator" in str(_C._get_schema(f"aten::{base}", overload))
-        if draws and not has_kernel(name, "BackendSelect"):
+        schema = str(_C._get_schema(f"aten::{base}", overload))
+        if _draws(name, schema) and not has_kernel(name, "BackendSelect"):
             found.append(getattr(getattr(torch.ops.aten, base), overload or "default"))
     return found
 
 
 def register(draw: Callable[..., Any]) -> None:
-    with shared_changes.lock:
-        if not _libraries:
-            _libraries.append(library := _C._dispatch_library("IMPL", "aten", ""))
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # so that it outlives Python
-            for operator in _drawing_operators():
-                name = operator.name().removeprefix("aten::")
-                library.impl(name, _C.DispatchKey.BackendSelect, _kernel(operator, draw), True)
+    """After an interrupt, the next call registers the kernels that are still missing."""
+    library = _C._dispatch_library("IMPL", "aten", "")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # so that it outlives Python
+    for operator in _operators_without_our_kernel():
+        name = operator.name().removeprefix("aten::")
+        library.impl(name, _C.DispatchKey.BackendSelect, _kernel(operator, draw), True)
+
+
+def start_routing() -> None:
+    global is_routing
+    if not is_routing:
+        with shared_changes.lock:
+            for prepare in () if is_routing else before_routing:
+                prepare()
+            is_routing = True

@@ -1,40 +1,44 @@
 """Says which stream a thread draws from.
 
-A job draws from its own stream if it has one, and otherwise from that of its nearest parent. Only a
-seed gives it one. Inside `fork_rng`, a recompute or a compile, the seed goes to a Detour in the
-job's place, and so ends with that block.
+A job draws from its own stream if it has one, and otherwise from that of its nearest parent. A seed
+gives it one, and so does the end of a seeded helper. Inside `fork_rng`, a recompute or a compile,
+the seed goes to a Detour in the job's place, and so ends with that block.
 """
 
 from collections import deque
 from typing import Any, NamedTuple
 
-from .._state.company import runs_beside
+from .._state.company import running_users
 from .._state.jobs import MAIN, Job
 from .._state.threads import JOB, current_job, local
-from .devices import CPU, EVERY_GPU, Key, Stream, device, gpus_started
+from .devices import CPU, EVERY_GPU, ON_CPU, Key, PerGpu, Stream, at_start, device, gpus_started
 
 DETOUR = "detour"  # the key, in a thread's values, of its innermost Detour
+Streams = dict[Key, Any]  # each value is a Stream, a PerGpu, a Repeat or a Legacy
 
 
 class Detour(Job):
-    """The parent of the helpers that start inside a block, and the holder of its seeds.
+    """A block whose seeds are to end with it. It is the parent of the helpers that start inside.
 
-    To end it, set `is_over` and empty `own`. That takes no call, so no interrupt can prevent it.
+    To end it, set `is_over` and empty `streams`. That takes no call, which an interrupt could stop.
     """
 
     def __init__(self) -> None:
         super().__init__(None, outer := holder(), current_job().number)
         self.observers, self.job = outer.observers, current_job()
+        self.saved: set[Key] = set()  # the devices whose states have been read inside it
 
     def begin(self) -> None:
         local.values[DETOUR] = self
 
-    def pass_on_repeats(self, own: dict[object, Any]) -> None:
-        """`fork_rng` has ended with a restore, whose draws are to be repeated after the block."""
-        for entry in own.values():
+    def pass_on(self, streams: Streams) -> None:
+        """`fork_rng` has ended. The draws that its restore could not rewind are to be repeated
+        after the block, and a seed stays on a GPU that it has not saved, as on stock."""
+        outer = (self.parent or MAIN).streams
+        for key, entry in streams.items():
             if type(entry) is Repeat:
-                outer = self.parent or MAIN
-                entry.otherwise, outer.own[entry.key] = lasting(outer.own.get(entry.key)), entry
+                entry.otherwise, outer[key] = lasting(outer.get(key)), entry
+        give(outer, {k: v for k, v in streams.items() if k != CPU and k not in self.saved})
 
 
 def holder() -> Job:
@@ -58,75 +62,95 @@ class Repeat(Stream):
         self.since = since  # only the helpers that were handed over after this share the draws
 
 
-class Loan(NamedTuple):
-    """The stream of a seeded job that has ended, and has left helpers running. A request that
-    starts a thread to stream its answer is such a job. While one of them is using torch, the stream
-    is theirs, and whoever waited for the job draws from `otherwise`."""
+class Legacy(NamedTuple):
+    """A stream that a job has without having seeded: it was left by a job that has ended."""
 
-    stream: Stream
-    helpers: list[Job]
-    otherwise: Stream | None
+    source: Stream | PerGpu
+    # Whether it is kept when a parent seeds later, as it is by a job that waited for it.
+    is_kept: bool = False
+    # A request may end, and leave a thread to stream its answer. While such a helper of the job
+    # that `left_it` is using torch, the stream is that helper's, and `otherwise` holds here.
+    left_it: Job | None = None
+    otherwise: Any = None
+
+    def is_taken(self) -> bool:
+        return self.left_it is not None and any(self.left_it in j.line() for j in running_users())
+
+
+# Until the main thread seeds, it has the streams with which torch began.
+MAIN.streams = {CPU: Legacy(ON_CPU.held), EVERY_GPU: Legacy(at_start[EVERY_GPU])}
 
 
 def lasting(entry: Any) -> Any:
-    """An entry of `Job.own`, without any draws that are still to be repeated."""
+    """An entry of `Job.streams`, without any draws that are still to be repeated."""
     while type(entry) is Repeat:
         entry = entry.otherwise
     return entry
 
 
-def in_force(entry: Any) -> Stream | None:
-    if type(entry) is Repeat and not entry.draws:
-        entry = lasting(entry)
-    if type(entry) is Loan:
-        is_taken = any(
-            helper.used_torch_at >= 0 and not helper.has_ended() for helper in entry.helpers
-        )
-        return entry.otherwise if is_taken else entry.stream
-    return entry  # type: ignore[no-any-return]
+def usable(entry: Any) -> Any:
+    """An entry of `Job.streams`, or what takes its place while it has nothing to give."""
+    while (type(entry) is Repeat and not entry.draws) or (
+        type(entry) is Legacy and entry.is_taken()
+    ):
+        entry = entry.otherwise
+    return entry
+
+
+def source_of(entry: Any) -> Any:
+    return entry.source if type(entry) is Legacy else entry
+
+
+def is_kept(entry: Any) -> bool:
+    """Whether this entry of `Job.streams` holds for its job whatever the job's parents do."""
+    return entry.is_kept if type(entry) is Legacy else entry is not None
+
+
+def has_seeded(job: Job) -> bool:
+    for entry in list(job.streams.values()):
+        if type(lasting(entry)) in (Stream, PerGpu):
+            return True
+    return type(job) is Detour and has_seeded(job.parent or MAIN)
 
 
 def find(job: Job, key: Key) -> Stream:
-    """The stream of this job or detour. The main thread always has one."""
-    helper = None  # the last job on the way that works for another
+    """The stream of this job or detour: the newest on the way to the first one that is kept."""
+    if type(newest := job.streams.get(key)) is Stream:
+        return newest
+    newest = helper = None  # `helper` is the last job on the way that works for another
     while True:
-        entry = job.own.get(key)
-        if type(entry) is Repeat and helper and helper.number <= entry.since:
-            entry = lasting(entry)
-        if type(entry) is Stream or (entry is not None and (entry := in_force(entry)) is not None):
-            return entry
-        if key != CPU and (every := job.own.get(EVERY_GPU)) is not None:
-            return every[key]  # type: ignore[no-any-return]
+        if streams := job.streams:
+            entry = streams.get(key)
+            if type(entry) is Repeat and helper and helper.number <= entry.since:
+                entry = lasting(entry)
+            if (entry := usable(entry)) is None and key != CPU:
+                entry = usable(streams.get(EVERY_GPU))
+            if (source := source_of(entry)) is not None:
+                stream: Stream = source if isinstance(source, Stream) else source[key]
+                newest = newest if newest and newest.seeded_at > stream.seeded_at else stream
+                if job is MAIN or is_kept(entry):
+                    return newest
         helper, job = helper if type(job) is Detour else job, job.parent or MAIN
 
 
-def put(job: Job, key: Key, entry: Any) -> None:
-    if entry is None:
-        job.own.pop(key, None)
-    else:
-        job.own[key] = entry
+def give(streams: Streams, new: Streams) -> None:
+    """Add to a job's streams. One on every GPU takes the place of any on a single GPU."""
+    streams.update(new)
+    for key in list(streams) if EVERY_GPU in new else ():
+        if type(key) is int and key not in new:
+            streams.pop(key, None)
 
 
-def streams_of(job: Job) -> dict[Any, Any]:
-    """The job's own streams, by their keys."""
-    entries = job.own.copy().items()
-    own = {k: lasting(v) for k, v in entries if k in (CPU, EVERY_GPU) or type(k) is int}
-    return {key: entry for key, entry in own.items() if entry is not None}
-
-
-def make_real(key: Key) -> None:
+def load(key: Key) -> None:
     """Put this thread's stream into torch's generator, for the draws that no kernel sees. A GPU on
     which another thread is drawing is left alone: `torch.manual_seed` visits every GPU."""
     place, stream = device(key), find(holder(), key)
     if place.held is stream or place.is_busy or stream.stays_out:
         return
-    if key != CPU and (user := place.user or (place.real.get_offset() and MAIN)):
-        job = getattr(user, "job", user)
-        if runs_beside(job) and find(user, key) is not stream:
-            return
-    place.hold(stream)
+    if (job := place.other_user()) is None or find(place.users.get(job, job), key) is stream:
+        place.hold(stream)
 
 
-def make_all_real() -> None:
+def load_all() -> None:
     for key in (CPU, *gpus_started()):
-        make_real(key)
+        load(key)

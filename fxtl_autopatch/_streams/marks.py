@@ -5,8 +5,9 @@
     torch.set_rng_state(state)
     mask = add_noise(mask)
 
-If nobody else has drawn from the stream in between, it is rewound as on stock. Otherwise the thread
-gets its own draws again, and then goes back to sharing the stream.
+The stream is rewound as on stock if it is the thread's own, or if nobody else has drawn from it in
+between. Otherwise the thread gets its own draws again, and then goes back to sharing the stream.
+The end of `fork_rng` or of a recompute never rewinds another thread.
 """
 
 import weakref
@@ -14,9 +15,9 @@ from typing import Any
 
 import torch
 
-from .._state.jobs import Clock, Job
-from .devices import Key, Stream
-from .lookup import Repeat, find, lasting, put
+from .._state.jobs import MAIN, Clock, Job
+from .devices import EVERY_GPU, Key, Stream, device
+from .lookup import Detour, Repeat, find, is_kept, lasting, load
 
 # A state can be kept for a whole run, so what is remembered for it must be bounded.
 _MOST_DRAWS, _MOST_MARKS = 1000, 16
@@ -43,11 +44,12 @@ class Mark(Observer):
     """A state that has been read, and the draws that its reader has made since."""
 
     def __init__(self, reader: Job, stream: Stream, generator: Any) -> None:
-        self.reader, self.entry = weakref.ref(reader), reader.own.get(stream.key)
+        self.reader, self.entry = weakref.ref(reader), reader.streams.get(stream.key)
         self.stream, self.generator = stream, generator.clone_state()
+        self.shown = self.generator  # whose state the reader got; see `get_rng_state_all`
         self.seeded_since = weakref.WeakSet[Stream]()  # the restore undoes those seeds
         self.uses, self.moves = stream.uses, stream.moves  # `uses` goes on to count its own
-        self._handovers = Clock.now
+        self._read_at = Clock.now
         self.tensor: Any = lambda: None  # the reader's copy of the state, weakly
         self._draws: list[tuple[object, Any]] = []
         self._longest = self._draws
@@ -65,29 +67,45 @@ class Mark(Observer):
     def after_write(self, stream: Stream, *, rewound: bool = False, met: bool = False) -> None:
         self.uses += rewound and stream is self.stream
 
-    def restore(self, reader: Job, state: Any) -> None:
+    def restore(self, reader: Job, *, spares_others: bool = False) -> Stream:
+        """Put the state back, and return the stream that the reader then has."""
+
         def rewind(generator: Any) -> bool:
-            if stream.uses != self.uses:
+            met = stream.uses != self.uses
+            if met and (spares_others or not _owns(reader, key)):
                 return False
-            generator.set_state(state)
             # If it has drawn nothing, the other threads that have read a state need not know.
             moved = stream.moves != self.moves
+            # Setting a GPU's state also makes cuDNN's RNNs there choose new dropout masks.
+            if moved or device(key).other_user() is None:
+                generator.set_state(self.generator.get_state())
             stream.uses, stream.moves = stream.uses + moved, stream.moves + moved
             self.moves = stream.moves
             for observer in reader.observers:
-                observer.after_write(stream, rewound=moved)
+                observer.after_write(stream, rewound=moved, met=met)
             return True
 
         if len(self._draws) >= len(self._longest):
             self._longest = self._draws
         self._draws, self._left, key = [], None, self.stream.key
-        put(reader, key, self.entry)
-        if (stream := find(reader, key)) is self.stream and stream.use(rewind):
-            return
-        if self._longest:
-            put(reader, key, Repeat(key, self._longest, lasting(self.entry), self._handovers))
-        for observer in reader.observers:
-            observer.after_write(find(reader, key), met=True)
+        if self.entry is None:
+            reader.streams.pop(key, None)
+        else:
+            reader.streams[key] = self.entry
+        if (stream := find(reader, key)) is not self.stream or not stream.use(rewind):
+            if self._longest:
+                reader.streams[key] = Repeat(key, self._longest, lasting(self.entry), self._read_at)
+            for observer in reader.observers:
+                observer.after_write(find(reader, key), met=True)
+        load(key)
+        return find(reader, key)
+
+
+def _owns(job: Job, key: Key) -> bool:
+    """Whether the job's stream is its own, and not one that it shares with a parent."""
+    entry = lasting(job.streams.get(key))
+    entry = job.streams.get(EVERY_GPU) if entry is None and type(key) is int else entry
+    return type(job) is not Detour and (job is MAIN or is_kept(entry))
 
 
 def marks_of(job: Job, key: Key) -> list[Mark]:
@@ -104,8 +122,7 @@ def remember(reader: Job, mark: Mark) -> None:
 def mark_for(reader: Job, key: Key, state: Any) -> Mark | None:
     """The mark that this very job made when it read that state."""
     own = [mark for mark in reversed(marks_of(reader, key)) if mark.reader() is reader]
-    if found := [mark for mark in own if mark.tensor() is state]:
-        return found[0]
+    own.sort(key=lambda mark: mark.tensor() is not state)  # the very tensor first
     _C = torch._C  # no mode or transform is to see the comparison
     with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
-        return next((mark for mark in own if torch.equal(mark.generator.get_state(), state)), None)
+        return next((mark for mark in own if torch.equal(mark.shown.get_state(), state)), None)

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from .._state.jobs import Job
+from .._state.jobs import Clock, Job
 from .._state.threads import current_job
-from .devices import Key, Stream, numbers
+from .devices import Key, Stream
 from .marks import Mark, Observer
 
 # A device, and whether it is a helper of the block's that draws there. A helper may work in only
@@ -118,11 +118,11 @@ class Player(_Pass):
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self.tape, self._number, self._started = tape, next(numbers), set[Key]()
+        self.tape, self._began_at, self._started = tape, Clock.tick(), set[Key]()
 
     def visit(self, stream: Stream, generator: Any, *, draws: bool) -> None:
         # An older stream is shared, on a device whose state the checkpoint has not saved.
-        if not self.tape.met_others or stream.number < self._number:
+        if not self.tape.met_others or stream.seeded_at < self._began_at:
             return
         if self.tape.starts is not None and stream.key not in self._started:
             if not draws or _contents(generator) != self.tape.starts.get(stream.key):

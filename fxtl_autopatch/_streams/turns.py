@@ -1,33 +1,115 @@
-"""Hands a stream on, so that threads that take turns get the numbers that they get on stock.
+"""Hands a job's streams on when it ends, so that threads that take turns get stock's numbers.
 
-    pool.submit(torch.manual_seed, 7).result()
+    concurrent.futures.wait([pool.submit(torch.manual_seed, 7)])
     torch.rand(1)  # from seed 7
 
-Whoever waits for a job, and has not drawn since that job was handed over, goes on with its streams.
-A pool's worker also keeps them for its next task from the same submitter, as a process would.
+They pass to the job that started it, unless that one has drawn since. A starter that has seeded
+keeps its own, and the helpers that it starts next get them instead. Whoever joins the job or takes
+its result gets them in any case, if it has not drawn since the job was handed over.
 """
 
+from typing import Any
+
 from .._state.helpers import Listener
-from .._state.jobs import Job, of_thread
+from .._state.jobs import MAIN, Clock, Job
 from .._state.threads import current_job, local
-from . import access
-from .devices import EVERY_GPU
-from .lookup import DETOUR, Detour, Loan, holder, in_force, lasting, make_all_real, streams_of
+from . import kernels
+from .devices import EVERY_GPU, Key, gpus_started
+from .lookup import (
+    DETOUR,
+    Detour,
+    Legacy,
+    Streams,
+    find,
+    give,
+    has_seeded,
+    holder,
+    is_kept,
+    lasting,
+    load_all,
+    source_of,
+    usable,
+)
 from .tapes import Tape
 
+hands_on = True  # false with the patch thread_seeds
+# The threads that have streams to leave. Python tells nobody when a thread ends, so whoever could
+# inherit from one calls `settle()` first.
+seeded_threads: dict[Job, None] = {}
 
-def _hand_on(ended: Job, heir: Job) -> None:
-    if not (streams := streams_of(ended)):
+
+def note_streams(job: Job) -> None:
+    """This job has been given streams, which are to pass on when it ends."""
+    if job.has_ended():
+        _leave_to_starter(job)
+    elif job is not MAIN and not job.is_task and job.thread is not None and hands_on:
+        seeded_threads[job] = None
+
+
+def settle() -> None:
+    """Two threads may do this at once, for the same streams are not passed on twice."""
+    for job in list(seeded_threads):
+        if job.has_ended():
+            _leave_to_starter(job)
+            seeded_threads.pop(job, None)
+
+
+def _for_helpers(job: Job) -> Streams:
+    """What a seeded job has been left, if it has not drawn since."""
+    number, streams = job.streams_for_helpers
+    return streams if number > getattr(job, "job", job).drew_at else {}
+
+
+def _left_by(ended: Job) -> Streams:
+    """The streams that a job leaves. One that it was merely started with is not among them."""
+    streams = {key: usable(lasting(entry)) for key, entry in ended.streams.copy().items()}
+    give(streams, _for_helpers(ended))
+    return {
+        key: source
+        for key, entry in streams.items()
+        if (source := source_of(entry)) is not None
+        if is_kept(entry) or source.seeded_at > ended.number
+    }
+
+
+def _inherit(heir: Streams, ended: Job, streams: Streams, *, is_kept: bool) -> None:
+    def legacy(key: Key) -> Legacy:
+        if not ended.has_helpers:
+            return Legacy(streams[key], is_kept)
+        earlier = usable(lasting(heir.get(key)))
+        earlier = Legacy(*earlier[:2]) if type(earlier) is Legacy else earlier
+        return Legacy(streams[key], is_kept, ended, earlier)
+
+    give(heir, {key: legacy(key) for key in streams})
+
+
+def _replaced(job: Job, key: Key) -> list[Any]:
+    """The streams that this job would give up for one under this key."""
+    return [find(job, k) for k in ((gpus_started() or [0]) if key == EVERY_GPU else [key])]
+
+
+def _leave_to_starter(ended: Job) -> None:
+    heir = ended.parent or MAIN
+    if ended.was_awaited or getattr(heir, "job", heir).drew_at >= ended.number:
         return
-    jobs = map(of_thread.get, filter(None, (thread() for thread in of_thread.keyrefs())))
-    running = [job for job in jobs if job and job.parent is ended and not job.has_ended()]
-    if EVERY_GPU in streams:  # it is newer than any stream that the heir has on one GPU
-        for key in [key for key in streams_of(heir) if type(key) is int]:
-            del heir.own[key]
-    for key, entry in streams.items():
-        if running and key != EVERY_GPU and (stream := in_force(entry)) is not None:
-            entry = Loan(stream, running, in_force(lasting(heir.own.get(key))))
-        heir.own[key] = entry
+    if (type(heir) is Detour and heir.is_over) or not (left := _left_by(ended)):
+        return
+    next_helper = Job(None, heir, Clock.now + 1)
+    next_helper.streams = _for_helpers(heir).copy()
+    # Another helper that has drawn from the starter's stream since the seed would be rewound.
+    streams = {
+        key: source
+        for key, source in left.items()
+        if all(max(s.seeded_at, s.drawn_at) < source.seeded_at for s in _replaced(next_helper, key))
+    }
+    if not streams:
+        return
+    if has_seeded(heir):
+        _inherit(next_helper.streams, ended, streams, is_kept=False)
+        heir.streams_for_helpers = ended.number, next_helper.streams
+    else:
+        _inherit(heir.streams, ended, streams, is_kept=False)
+    note_streams(heir)
 
 
 class FollowsDetours(Listener):
@@ -35,32 +117,55 @@ class FollowsDetours(Listener):
 
     def handing_over(self, helper: Job) -> None:
         helper.parent = owner = holder()
-        helper.observers = tuple(each for each in owner.observers if each.is_open)
-        if not access.is_routing and any(type(each) is Tape for each in helper.observers):
-            access.start_routing()  # it may draw in the forward, and not in the recompute
+        if owner.observers:
+            helper.observers = tuple(each for each in owner.observers if each.is_open)
+            if any(type(each) is Tape for each in helper.observers):
+                kernels.start_routing()  # it may draw in the forward, and not in the recompute
 
     def task_ends(self, task: Job) -> None:
-        # A generator may have yielded inside fork_rng, and will go on in another task.
-        detours = [each for each in holder().line() if type(each) is Detour and each.job is task]
-        for detour in reversed(detours):
-            task.own |= streams_of(detour)
-        local.values.pop(DETOUR, None)
+        if DETOUR in local.values:
+            # A generator may have yielded inside fork_rng, and will go on in another task.
+            detours = [job for job in holder().line() if type(job) is Detour and job.job is task]
+            for detour in reversed(detours):
+                give(task.streams, _left_by(detour))
+            del local.values[DETOUR]
         task.observers = ()
 
 
 class TakesTurns(Listener):
+    def handing_over(self, helper: Job) -> None:
+        if kernels.is_routing and hands_on:
+            settle()
+            helper.streams = _for_helpers(holder()).copy()
+
     def task_begins(self, task: Job, previous: Job) -> None:
-        if access.is_routing:
-            # A job that is no task has run the pool's initializer.
-            is_related = previous.parent is task.parent or not previous.is_task
-            if is_related and not previous.was_awaited and previous.number > task.drew_at:
-                _hand_on(previous, task)
-            make_all_real()
+        """A pool's worker keeps its streams for its next task from the same submitter, as a process
+        would, while they are the newest. A job that is no task has run the pool's initializer."""
+        if not (kernels.is_routing and hands_on):
+            return
+        is_related = previous.parent is task.parent or not previous.is_task
+        if is_related and not previous.was_awaited and previous.number > task.drew_at:
+            streams = {
+                key: source
+                for key, source in _left_by(previous).items()
+                if not previous.is_task
+                or all(other.seeded_at <= source.seeded_at for other in _replaced(task, key))
+            }
+            _inherit(task.streams, previous, streams, is_kept=True)
+        load_all()
+
+    def task_ends(self, task: Job) -> None:
+        if kernels.is_routing and hands_on:
+            settle()
+            _leave_to_starter(task)
 
     def waited_for(self, helper: Job) -> None:
-        if access.is_routing:
-            job = current_job()
-            if not helper.was_awaited and helper.number > job.drew_at and streams_of(helper):
-                _hand_on(helper, holder())
-                job.drew_at = helper.number - 1  # which rules out the helpers before that one
-            make_all_real()
+        if not (kernels.is_routing and hands_on):
+            return
+        settle()
+        job = current_job()
+        if not helper.was_awaited and helper.number > job.drew_at and (left := _left_by(helper)):
+            _inherit((heir := holder()).streams, helper, left, is_kept=True)
+            job.drew_at = helper.number - 1  # which rules out the helpers before that one
+            note_streams(heir)
+        load_all()

@@ -157,6 +157,7 @@ def apply(target: Target) -> None:
     target.count(_left_alone)
 
 
-joint_trace = anomaly_detection.apply
+PATCH.step("torch._functorch._aot_autograd.logging_utils")(anomaly_detection.stack_traces)
+joint_trace = anomaly_detection.joint_trace
 PATCH.step("torch._functorch._aot_autograd.graph_capture_wrappers", since=(2, 9))(joint_trace)
 PATCH.step("torch._functorch._aot_autograd.traced_function_transforms", gone=(2, 9))(joint_trace)

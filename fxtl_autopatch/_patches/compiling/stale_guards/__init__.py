@@ -4,6 +4,9 @@ graph's guards from the live objects, long after it has traced them.
 If another thread has called `model.eval()` or changed a temperature in between, the guards describe
 the new value and the graph holds the old one, for good. Now each guarded value is compared with the
 one that was traced. A graph that is out of date serves the call that made it, and no other.
+
+A compile also runs some of the program's code, such as a function under `assume_constant_result`.
+If every other thread has stayed in one wait, a change is the compile's own, and stays as on stock.
 """
 
 from collections import OrderedDict
@@ -15,7 +18,7 @@ import torch
 
 from fxtl_autopatch._rewrite.edits import prologue, surround, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.company import others_may_compute
+from fxtl_autopatch._state.company import others_may_compute, waits_of_others
 from fxtl_autopatch._state.namespaces import original
 from fxtl_autopatch._state.slots import RaceCount, Slot
 from fxtl_autopatch._steps.patch import Patch
@@ -104,7 +107,7 @@ class _Traced:
 class _Compile:
     def __init__(self) -> None:
         self.traced: dict[str, _Traced] = {}
-        self.is_stale = False
+        self.is_stale, self.waits = False, waits_of_others()
 
 
 def _compiling() -> AbstractContextManager[None]:
@@ -132,7 +135,8 @@ def _compare(guard: Any, builder: Any, result: Any) -> Any:
 
 def _disarm(guards: Any) -> None:
     """The entry stays in the cache, so that a value that keeps changing meets the usual limit."""
-    if (current := _compile.get()) is not None and current.is_stale:
+    current = _compile.get()
+    if current is not None and current.is_stale and current.waits != waits_of_others():
         manager = getattr(guards, "guard_manager", None) or guards.check_fn
         add_guard(manager, lambda _: False, "another thread changed a value during the compile")
         _discarded.races_prevented += 1

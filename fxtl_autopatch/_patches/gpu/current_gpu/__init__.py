@@ -6,6 +6,7 @@ No guard says so, and the other threads get their tensors on that GPU. Now a gra
 """
 
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,12 +24,19 @@ def _is_bare(value: object) -> bool:
     return type(value) is type(torch.FloatTensor) and value.is_cuda  # type: ignore[attr-defined]
 
 
+@cache
+def _autocast_functions() -> list[object]:
+    """To these, "cuda" is a kind of device and no one GPU."""
+    homes = vars(torch._C), vars(torch.amp.autocast_mode)
+    return [value for home in homes for name, value in home.items() if "autocast" in name]
+
+
 def _uses_current_gpu(node: Any) -> bool:
     values = [node.target] * (node.op == "call_function") + [*node.args, *node.kwargs.values()]
     if node.op == "call_method" and node.target == "cuda":
         device = [*node.args[1:], node.kwargs.get("device")][0]
         return device is None or _is_bare(device)
-    return any(map(_is_bare, values))
+    return any(map(_is_bare, values)) and not any(node.target is f for f in _autocast_functions())
 
 
 def _current_gpu_of(module: Any) -> int | None:

@@ -1,7 +1,7 @@
 """Lightning's sanity check makes other threads repeat their `random` and NumPy draws.
 
 It runs inside `isolate_rng`, which saves both global generators and puts them back. Now each is put
-back only if no other thread has used it meanwhile.
+back only if no other thread has used it meanwhile, and torch's are put back as by `fork_rng`.
 
 A use is seen when a thread looks the function up on its module, as in `numpy.random.rand()`. If a
 generator has moved and no use was seen, the function was imported by name. That is taken for this
@@ -22,6 +22,7 @@ from fxtl_autopatch._state.jobs import Clock, Job
 from fxtl_autopatch._state.namespaces import properties_of
 from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import current_job
+from fxtl_autopatch._steps.generator_functions import on_a_detour
 from fxtl_autopatch._steps.lightning import in_fabric, in_trainer
 from fxtl_autopatch._steps.patch import Patch
 
@@ -65,7 +66,7 @@ def _watching() -> Iterator[Callable[[States], States]]:
 def isolating(target: Target) -> None:
     restoring = surround("_set_rng_states(states)", by="states = _fxtl_only_own(states)\nBODY")
     watching = within("_fxtl_watching() as _fxtl_only_own")
-    target.edit("isolate_rng", restoring, watching, watching=_watching)
+    target.edit("isolate_rng", restoring, watching, on_a_detour(target), watching=_watching)
     for module in ("random", "numpy.random"):
         target.declare(f"{module}.__class__", "has properties inside isolate_rng, beside threads")
     target.count(_not_rewound)

@@ -10,6 +10,8 @@ is not tracked by the collector, so making one starts no collection.
 
 import sys
 
+import torch
+
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import substitute
 from fxtl_autopatch._rewrite.target import Target
@@ -31,9 +33,12 @@ def cpu(target: Target) -> None:
 
 
 @PATCH.step("torch.cuda.random")
+@PATCH.step("torch.accelerator.random", since=(2, 14))
 def gpus(target: Target) -> None:
     """A GPU's generator cannot be cloned during a capture."""
     _unless_python_is_safe()
+    if not torch._C._has_cuda:
+        raise NotNeeded("this build of torch has no CUDA")
     clone = "default_generator.clone_state().get_state"
     reader = f"HERE if torch.cuda.is_current_stream_capturing() else {clone}"
     target.edit("get_rng_state", substitute("default_generator.get_state", by=reader))

@@ -19,11 +19,11 @@ from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.namespaces import view_of
 from fxtl_autopatch._state.slots import RaceCount
-from fxtl_autopatch._steps import generator_functions
+from fxtl_autopatch._steps import generator_functions, gpu_generator_functions
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._streams import access
 from fxtl_autopatch._streams.devices import CPU, gpus_started
-from fxtl_autopatch._streams.lookup import find, holder, make_real
+from fxtl_autopatch._streams.lookup import find, holder, load
 
 PATCH = Patch("a compile rewinding other threads' random numbers")
 
@@ -33,7 +33,7 @@ _UNLESS_ON_COPIES = surround(
     "torch.cuda.set_rng_state()", by="if _fxtl_copy_in_use.get() is None: BODY"
 )
 PATCH.step("torch.random")(generator_functions.cpu)
-PATCH.step("torch.cuda.random")(generator_functions.on_gpus)
+PATCH.step("torch.cuda.random")(gpu_generator_functions.readers_and_writers)
 
 
 @contextmanager
@@ -128,7 +128,7 @@ def _copy_gpus(values: Iterable[object]) -> None:
             for value in values:
                 device: Any = value.device if isinstance(value, torch.Tensor) else value
                 if type(device) is torch.device and device.type == "cuda":
-                    make_real(device.index)
+                    load(device.index)
 
 
 @PATCH.step("torch._dynamo.variables.user_defined")

@@ -15,43 +15,31 @@ import torch
 from fxtl_autopatch._rewrite.edits import prologue, require, substitute, surround, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.shared_changes import assignment
-from fxtl_autopatch._steps import generator_functions
+from fxtl_autopatch._state.threads import current_job
+from fxtl_autopatch._steps import generator_functions, gpu_generator_functions
+from fxtl_autopatch._steps.generator_functions import on_a_detour
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._streams import access, forks
-from fxtl_autopatch._streams.devices import Stream, device
-from fxtl_autopatch._streams.lookup import Detour, holder, make_real
+from fxtl_autopatch._streams import access, forks, kernels
+from fxtl_autopatch._streams.devices import Stream, device, gpus_started
+from fxtl_autopatch._streams.lookup import Detour, holder, load
 from fxtl_autopatch._streams.turns import TakesTurns
 
 PATCH = Patch("threads spoiling each other's seeds and dropout masks", needs=("autograd_threads",))
-
-TAKES_TURNS = TakesTurns()
-# The detour is ended with no call, so that an interrupt cannot leave it open.
-_ON_A_DETOUR = """
-_fxtl_detour = _fxtl_Detour() if {} and _fxtl_route_if_others_may_draw() else None
-try:
-    if _fxtl_detour is not None:
-        _fxtl_detour.begin()
-    BODY
-finally:
-    if _fxtl_detour is not None:
-        _fxtl_own, _fxtl_detour.is_over, _fxtl_detour.own = _fxtl_detour.own, True, {{}}
-        _fxtl_detour.pass_on_repeats(_fxtl_own)
-"""
-_FOR_DETOURS = {"Detour": Detour, "route_if_others_may_draw": access.route_if_others_may_draw}
 
 
 @PATCH.step("torch.random")
 def seeds(target: Target) -> None:
     generator_functions.cpu(target)
-    forking = wrap_body(_ON_A_DETOUR.format("enabled and device_type != 'meta'"))
-    target.edit("fork_rng", require("enabled"), require("device_type"), forking, **_FOR_DETOURS)
-    target.listen(TAKES_TURNS)
+    forking = on_a_detour(target, when="enabled and device_type != 'meta'")
+    target.edit("fork_rng", require("enabled"), require("device_type"), forking)
+    target.listen(TakesTurns())
     target.change(*assignment(access, "seeds_start_streams", True))
     target.change(forks.register, lambda: None)
     target.count(access.kept_apart)
 
 
-PATCH.step("torch.cuda.random")(generator_functions.on_gpus)
+PATCH.step("torch.cuda.random")(gpu_generator_functions.readers_and_writers)
+PATCH.step("torch.accelerator.random", since=(2, 14))(gpu_generator_functions.readers)
 
 
 @PATCH.step("torch.utils.checkpoint")
@@ -93,15 +81,15 @@ def _lending(generator: Any, stock: Callable[[], Any], draw: Callable[[], Any]) 
         return stock()
     index, state = generator.device.index, generator.get_state()
     stream, detour = Stream(index, methodcaller("set_state", state)), Detour()
-    detour.own[index], detour.observers = stream, ()
+    detour.streams[index], detour.observers = stream, ()
     try:
         detour.begin()
-        make_real(index)
+        load(index)
         return draw()
     finally:
-        detour.is_over, detour.own = True, {}
+        detour.is_over, detour.streams = True, {}
         generator.set_state(stream.clone().get_state())
-        make_real(index)
+        load(index)
 
 
 @PATCH.step("torch._functorch.partitioners")
@@ -111,12 +99,12 @@ def compiled_checkpoints(target: Target) -> None:
     target = target.other("torch._prims.rng_prims")
     for name in ("run_and_save_rng_state", "run_with_rng_state"):
         target.include(target.get(f"{name}.py_kernels").values())
-    target.provide(saving=_saving, lending=_lending, **_FOR_DETOURS)
+    target.provide(saving=_saving, lending=_lending)
     draw = "lambda: op(*args, **kwargs)"
     for reader, kernel in (("torch.get_rng_state", "cpu"), ("torch.cuda.get_rng_state", "cuda")):
         saving = substitute(f"({reader}(), op())", by=f"_fxtl_saving({reader}, {draw})")
         target.edit("register_run_and_save_rng_state_op", saving)
-        repeating = wrap_body(_ON_A_DETOUR.format(True), of=f"impl_{kernel}")
+        repeating = on_a_detour(target, of=f"impl_{kernel}")
         target.edit("register_run_with_rng_state_op", repeating)
     lending = f"def _fxtl_stock(): BODY\nreturn _fxtl_lending(rng_state, _fxtl_stock, {draw})"
     name = "graphsafe_run_with_rng_state"
@@ -133,13 +121,14 @@ _drawing_graphs: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictiona
 
 def _capturing(graph: Any) -> None:
     _drawing_graphs[graph] = index = torch.cuda.current_device()
-    if access.is_routing and not torch.cuda.is_current_stream_capturing():
-        device(index).user = holder()  # so that no seed elsewhere touches it meanwhile
+    if kernels.is_routing and not torch.cuda.is_current_stream_capturing():
+        # So that no seed elsewhere touches the generator meanwhile.
+        device(index).note_user(current_job(), holder())
 
 
 def _replay(graph: Any, stock: Callable[[], None]) -> None:
     """A replay reads torch's generator, past every kernel."""
-    if not access.is_routing or (index := _drawing_graphs.get(graph)) is None:
+    if not kernels.is_routing or (index := _drawing_graphs.get(graph)) is None:
         return stock()
 
     def replay(generator: None) -> None:
@@ -153,10 +142,29 @@ def _replay(graph: Any, stock: Callable[[], None]) -> None:
     access.draw(place := device(index), index, replay, id(graph), ())
 
 
-@PATCH.step("torch.cuda.graphs")
-def graphs(target: Target) -> None:
+def _graphs(kind: str, target: Target) -> None:
     if torch._C._has_cuda:
         target.provide(partial=partial, capturing=_capturing, replay=_replay)
-        target.edit("CUDAGraph.capture_begin", prologue("_fxtl_capturing(self)"))
+        target.edit(f"{kind}.capture_begin", prologue("_fxtl_capturing(self)"))
         edit = substitute("super().replay", by="_fxtl_partial(_fxtl_replay, self, HERE)")
-        target.edit("CUDAGraph.replay", edit)
+        target.edit(f"{kind}.replay", edit)
+
+
+PATCH.step("torch.cuda.graphs")(partial(_graphs, "CUDAGraph"))
+PATCH.step("torch.accelerator.graphs", since=(2, 12))(partial(_graphs, "Graph"))
+
+
+def _before_an_rnn(weight: Any) -> None:
+    """cuDNN's RNNs choose new dropout masks once after each seed, and then draw that choice. If the
+    draw had to put this thread's stream in, they would take that for another seed."""
+    is_on_a_gpu = kernels.is_routing and getattr(weight, "is_cuda", False) and gpus_started()
+    if is_on_a_gpu and not torch.cuda.is_current_stream_capturing():
+        access.draw(device(index := weight.device.index), index, lambda _: None, "RNN", ())
+
+
+@PATCH.step("torch.nn.modules.rnn")
+def rnns(target: Target) -> None:
+    if torch._C._has_cuda:
+        is_due = "self.training and self.dropout and not torch.compiler.is_dynamo_compiling()"
+        edit = wrap_body(f"BODY\nif {is_due}: _fxtl_before_an_rnn(self._flat_weights[0])")
+        target.edit("RNNBase._update_flat_weights", edit, before_an_rnn=_before_an_rnn)

@@ -8,15 +8,15 @@ import itertools
 from functools import partial
 from typing import Any
 
-from fxtl_autopatch._patches.random.random_streams import TAKES_TURNS
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.helpers import Listener, listeners
+from fxtl_autopatch._state.helpers import Listener
 from fxtl_autopatch._state.jobs import MAIN, Job
+from fxtl_autopatch._state.shared_changes import assignment
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._streams import access
+from fxtl_autopatch._streams import access, kernels, turns
 from fxtl_autopatch._streams.devices import CPU, Stream
-from fxtl_autopatch._streams.lookup import find, streams_of
+from fxtl_autopatch._streams.lookup import find, lasting
 from fxtl_autopatch._streams.tapes import Player
 
 PATCH = Patch(
@@ -30,7 +30,7 @@ _STEP = 0x9E3779B1  # odd, so that its multiples differ in the 32 bits that the 
 class _StreamForEveryThread(Listener):
     def __init__(self) -> None:
         # The main thread's stream, and a count of the threads that have begun one since its seed.
-        self._main, self._order = MAIN.own[CPU], itertools.count(1)
+        self._main, self._order = find(MAIN, CPU), itertools.count(1)
 
     def _start(self, generator: Any) -> None:
         if (main := find(MAIN, CPU)) is not self._main:
@@ -45,12 +45,18 @@ class _StreamForEveryThread(Listener):
 
     def handing_over(self, helper: Job) -> None:
         if helper.thread is not None and not _is_in_a_recompute(helper):
-            helper.own[CPU] = self._new_stream()
+            helper.streams[CPU] = self._new_stream()
 
     def task_begins(self, task: Job, previous: Job) -> None:
         """A pool's worker keeps its streams from task to task."""
-        kept = {CPU: self._new_stream()} | (previous.own.get(_SET_ASIDE) or streams_of(previous))
-        task.own |= {_SET_ASIDE: kept} if _is_in_a_recompute(task) else kept
+        earlier = previous.own.get(_SET_ASIDE) or previous.streams
+        kept = {CPU: self._new_stream()} | {
+            k: s for k, v in earlier.items() if (s := lasting(v)) is not None
+        }
+        if _is_in_a_recompute(task):
+            task.own[_SET_ASIDE] = kept
+        else:
+            task.streams |= kept
 
 
 def _is_in_a_recompute(helper: Job) -> bool:
@@ -64,7 +70,7 @@ def _stay_out(stream: Stream) -> None:
 
 @PATCH.step("torch")
 def apply(target: Target) -> None:
-    target.change(partial(listeners.remove, TAKES_TURNS), partial(listeners.append, TAKES_TURNS))
+    target.change(*assignment(turns, "hands_on", False))
     target.listen(_StreamForEveryThread())
     target.change(partial(access.after_seeding.append, _stay_out), access.after_seeding.clear)
-    target.change(access.start_routing, lambda: None)
+    target.change(kernels.start_routing, lambda: None)

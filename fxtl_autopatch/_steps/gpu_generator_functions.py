@@ -1,0 +1,174 @@
+"""`torch.cuda.manual_seed` and its kin act on a generator that all threads share. These steps make
+them act on the calling thread's streams. Both random_state and random_streams take them.
+
+`get_rng_state_all` and `set_rng_state_all` speak for the process, as on stock, so that one thread
+can save and resume the GPUs of all trainers.
+"""
+
+from collections.abc import Callable
+from operator import methodcaller
+from typing import Any
+
+import torch
+
+from fxtl_autopatch._errors import NotNeeded
+from fxtl_autopatch._rewrite.edits import substitute, surround
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.company import others_may_compute, running_users, runs_beside
+from fxtl_autopatch._state.jobs import MAIN, Job
+from fxtl_autopatch._state.threads import current_job
+from fxtl_autopatch._streams import access, kernels, marks, tapes
+from fxtl_autopatch._streams.devices import (
+    EVERY_GPU,
+    Key,
+    PerGpu,
+    Stream,
+    at_start,
+    device,
+    gpus_started,
+)
+from fxtl_autopatch._streams.lookup import Detour, Legacy, find, give, has_seeded, holder, load
+
+Callback = Callable[[], None]
+
+
+def _is_routed() -> bool:
+    """Torch itself allows or refuses whatever is done to a generator during a capture."""
+    return kernels.is_routing and not torch.cuda.is_current_stream_capturing()
+
+
+def _write(stock: Callback, key: Key | None, method: str, value: Any = None) -> Callback:
+    """Seed a GPU, or set its state; None is the current one. `stock` is what torch would call once
+    CUDA has started, and this returns what to call in its place."""
+    value = torch.Generator().seed() if value is None else value
+    if not (gpus := gpus_started()):
+        access.routes_writes(())
+        return _queued(stock, 0 if key is None else key, methodcaller(method, value))
+    if not (kernels.is_routing or others_may_compute()):
+        access.routes_writes(gpus)
+        return stock
+    if torch.cuda.is_current_stream_capturing():
+        return stock
+    key = torch.cuda.current_device() if key is None else key
+    for index in gpus if key == EVERY_GPU else [key]:
+        access.write(index, method, value)
+    return lambda: None
+
+
+def _queued(stock: Callback, key: Key, start: Callable[[Any], Any]) -> Callback:
+    """Torch leaves the call to whichever thread starts CUDA, and keeps only the latest seeds."""
+    streams = {key: PerGpu(lambda _: start) if key == EVERY_GPU else Stream(key, start)}
+    owner = holder()
+    access.adopt(streams)
+
+    def write() -> None:
+        if gpus := gpus_started():  # another thread has started CUDA, and may have drawn already
+            for index in gpus if key == EVERY_GPU else [key]:
+                load(index)
+            return
+        stock()
+        # Torch applies seeds last, so they replace the states that this job has set after them.
+        own = {k: s for k, s in at_start.items() if type(k) is int and owner.streams.get(k) is s}
+        give(at_start, streams | own)
+
+    return write
+
+
+def _drawn_on_by_caller(index: int) -> bool:
+    """A GPU that the caller has since left to a helper of its own does not count."""
+    job, users = current_job(), device(index).running_users() if gpus_started() else []
+    return job in users and not any(job in later.line() for later in users[users.index(job) + 1 :])
+
+
+def _get_one_of_all(stock: Callable[[int], Any], index: int) -> Any:
+    state = stock(index)
+    if _is_routed() and not _drawn_on_by_caller(index):
+        for job in [job for job in device(index).running_users() if runs_beside(job)][-1:]:
+            (mark := marks.marks_of(holder(), index)[-1]).shown = find(job, index).clone()
+            state.copy_(mark.shown.get_state())
+    return state
+
+
+def _is_callers(index: int) -> bool:
+    """A trial that has seeded, and resumes before its first draw, means its current GPU."""
+    job, gpus = current_job(), gpus_started()
+    if job is MAIN or not has_seeded(job) or any(map(_drawn_on_by_caller, gpus)):
+        return _drawn_on_by_caller(index)
+    return index == (torch.cuda.current_device() if gpus else 0)
+
+
+def _set_all(stock: Callable[[Any, int], None], states: Any) -> None:
+    if not (access.seeds_start_streams and access.routes_writes(gpus_started())) or (
+        gpus_started() and not _is_routed()
+    ):
+        for index, state in enumerate(states):
+            stock(state, index)
+        return
+    owner, states = holder(), list(states)
+    callers = [type(owner) is Detour or _is_callers(index) for index in range(len(states))]
+    for index, state in enumerate(states):
+        mark = tapes.storage_of(state) is not None and marks.mark_for(owner, index, state)
+        if callers[index] or tapes.storage_of(state) is None:
+            stock(state, index)
+        elif mark and mark.tensor() is state:  # it puts back what it has read, as fork_rng does
+            mark.restore(owner, spares_others=True)
+        elif gpus_started():
+            _share(access.seed(index, methodcaller("set_state", state)))
+            load(index)
+        else:
+            stock(state, index)
+            _share(find(owner, index))
+
+
+def _share(stream: Stream) -> None:
+    """Have every job draw from this stream, but for those that restore every GPU themselves. Each
+    of those was written as a process, and has saved its own states."""
+    current_job().restores_every_gpu = True
+    jobs: set[Job] = {MAIN, *(job for user in running_users() for job in user.line())}
+    for job in jobs:
+        has_stream = stream.key in job.streams or EVERY_GPU in job.streams
+        if has_stream and not job.restores_every_gpu and type(job) is not Detour:
+            job.streams[stream.key] = Legacy(stream, is_kept=True)
+
+
+def _reads_state(generator: Any) -> bool:
+    return generator.device.type == "cuda" and access.routes_reads() and _is_routed()
+
+
+def _reads_seed(generator: Any) -> bool:
+    return generator.device.type == "cuda" and _is_routed()
+
+
+def readers(target: Target) -> None:
+    if not torch._C._has_cuda:
+        raise NotNeeded("this build of torch has no CUDA")
+    for function, is_routed, read in (
+        ("get_rng_state", _reads_state, access.get_state),
+        ("initial_seed", _reads_seed, access.initial_seed),
+    ):
+        reading = f"""
+BODY
+if _fxtl_routes_{function}(default_generator):
+    return _fxtl_{function}(default_generator.device.index)
+"""
+        helpers = {f"routes_{function}": is_routed, function: read}
+        target.edit(function, surround("default_generator = ...", by=reading), **helpers)
+    edit = substitute("get_rng_state(i)", by="_fxtl_one_of_all(get_rng_state, i)")
+    target.edit("get_rng_state_all", edit, one_of_all=_get_one_of_all)
+
+
+def readers_and_writers(target: Target) -> None:
+    readers(target)
+    writes = {
+        "manual_seed": "None, 'manual_seed', seed",
+        "manual_seed_all": f"{EVERY_GPU!r}, 'manual_seed', seed",
+        "seed": "None, 'manual_seed'",
+        "seed_all": f"{EVERY_GPU!r}, 'manual_seed'",
+        "set_rng_state": "device.index, 'set_state', new_state",
+    }
+    for function, write in writes.items():
+        edit = surround("_lazy_call(cb)", by=f"cb = _fxtl_write(cb, {write})\nBODY")
+        target.edit(function, edit, write=_write)
+    loop = "for i, state in enumerate(new_states): set_rng_state(state, i)"
+    edit = surround(loop, by="_fxtl_set_all(set_rng_state, new_states)")
+    target.edit("set_rng_state_all", edit, set_all=_set_all)
