@@ -8,13 +8,14 @@ arriving, so recompiles happen while the other threads are working.
     python drafter_training.py           # distilgpt2; needs transformers
     python drafter_training.py --tiny --device cuda    # Inductor, with the drafters over the GPUs
 
-The job runs in one thread and then in four. Exit status 0 means that the second run gave the same
-losses and gradients bit for bit, ran no call eagerly, and compiled no more graphs. On a GPU the
-drafters compute in bfloat16.
+The job runs in one thread, then in four, and then in four that resume from what they saved midway.
+Exit status 0 means that the later runs gave the same losses and gradients bit for bit, ran no call
+eagerly, and compiled no more graphs. On a GPU the drafters compute in bfloat16.
 """
 
 import argparse
 import contextlib
+import io
 import queue
 import random
 import sys
@@ -122,6 +123,7 @@ def draft_mask(length, device):
 @dataclass
 class Run:
     steps: dict = field(default_factory=dict)  # (drafter, step) -> (loss, flat gradient)
+    saved: dict = field(default_factory=dict)  # drafter -> its checkpoint file, from midway
     errors: list = field(default_factory=list)
     graphs: list = field(default_factory=list)
     calls: list = field(default_factory=list)  # of the compiled attention
@@ -189,7 +191,28 @@ def devices(args):
     return [torch.device(device.type, rank % count) for rank in range(DRAFTERS)]
 
 
-def train(args, *, threaded, around_step=contextlib.nullcontext):
+def save(drafter, optimizer, place):
+    """What a process would save: each thread reads its own random numbers."""
+    states = {"model": drafter.state_dict(), "optimizer": optimizer.state_dict()}
+    states["cpu"] = torch.get_rng_state()
+    if place.type == "cuda":
+        states["gpu"] = torch.cuda.get_rng_state(place)
+    torch.save(states, file := io.BytesIO())
+    return file.getvalue()
+
+
+def resume(drafter, optimizer, place, saved):
+    states = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
+    drafter.load_state_dict(states["model"])
+    optimizer.load_state_dict(states["optimizer"])
+    torch.set_rng_state(states["cpu"])
+    if place.type == "cuda":
+        torch.cuda.set_rng_state(states["gpu"], place)
+
+
+def train(args, *, threaded, around_step=contextlib.nullcontext, saved=None):
+    midway = args.steps // 2
+    first = midway if saved else 0
     run, places = Run(), devices(args)
     torch.compiler.reset()
     torch.manual_seed(0)
@@ -201,15 +224,20 @@ def train(args, *, threaded, around_step=contextlib.nullcontext):
     optimizers = [torch.optim.AdamW(drafter.parameters(), lr=1e-3) for drafter in drafters]
 
     def prepare():
-        for rank, step, tokens in batches(args):
+        for rank, step, tokens in (batch for batch in batches(args) if batch[1] >= first):
             with around_step(), torch.no_grad():
                 hidden = target(tokens.to(home))
             yield rank, step, tokens.to(places[rank]), hidden.to(places[rank])
 
     def learn(rank, step, tokens, hidden):
+        state = drafters[rank], optimizers[rank], places[rank]
+        if step == first and saved:
+            resume(*state, saved[rank])
+        elif step == first:
+            torch.manual_seed(rank)
+        if step == midway:
+            run.saved[rank] = save(*state)
         with around_step():
-            if args.dropout:
-                torch.manual_seed(step * DRAFTERS + rank)
             optimizers[rank].zero_grad()
             with torch.autocast("cuda", torch.bfloat16, enabled=tokens.is_cuda):
                 loss = drafters[rank](tokens, hidden)
@@ -222,7 +250,7 @@ def train(args, *, threaded, around_step=contextlib.nullcontext):
     if threaded:
         in_threads(prepare(), learn, run.errors)
     else:
-        for item in prepare():
+        for item in sorted(prepare(), key=lambda item: item[0]):  # one drafter after another
             learn(*item)
     return run
 
@@ -273,19 +301,25 @@ def parse(argv=None):
     return parser.parse_args(argv)
 
 
+def is_clean(title, run, alone):
+    for error in run.errors:
+        traceback.print_exception(error)
+    wrong = run.wrong_steps(alone)
+    print(
+        f"{title} {len(run.steps)} steps, {len(run.graphs)} graphs, {len(run.errors)} errors,"
+        f" {wrong} steps that differ, {run.eager_calls} eager calls"
+    )
+    return not (run.errors or wrong or run.eager_calls or len(run.graphs) > len(alone.graphs))
+
+
 def main():
     args = parse()
     alone = train(args, threaded=False)
     print(f"one thread:   {len(alone.steps)} steps, {len(alone.graphs)} graphs", flush=True)
     run = train(args, threaded=True)
-    for error in run.errors:
-        traceback.print_exception(error)
-    wrong = run.wrong_steps(alone)
-    print(
-        f"four threads: {len(run.steps)} steps, {len(run.graphs)} graphs, {len(run.errors)} errors,"
-        f" {wrong} steps that differ, {run.eager_calls} eager calls"
-    )
-    clean = not (run.errors or wrong or run.eager_calls or len(run.graphs) > len(alone.graphs))
+    clean = is_clean("four threads:", run, alone)
+    if not run.errors:
+        clean &= is_clean("resumed:     ", train(args, threaded=True, saved=run.saved), alone)
     print("clean" if clean else "NOT clean")
     return int(not clean)
 

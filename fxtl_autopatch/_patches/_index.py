@@ -32,7 +32,7 @@ ROWS: tuple[tuple[str, str, str, str, str], ...] = (
     ('code_generation', 'compiling', "threads' first runs of one graph garbling its code", 'torch.fx.graph torch.fx._lazy_graph_module', 'thread_tracking autograd_threads traced_imports'),
     ('duplicate_compiles', 'compiling', 'repeated compiles using up the recompile limit', 'torch._dynamo.convert_frame torch._dynamo.guards', 'thread_tracking'),
     ('first_imports', 'compiling', "threads' first imports of the compiler breaking it", 'torch._utils torch._dynamo', 'thread_tracking'),
-    ('global_settings', 'compiling', 'a compile undoing settings that another thread made', 'torch._dynamo.convert_frame torch._functorch._aot_autograd.logging_utils torch._functorch._aot_autograd.graph_capture_wrappers torch._functorch._aot_autograd.traced_function_transforms', 'thread_tracking'),
+    ('global_settings', 'compiling', 'a compile undoing settings that another thread made', 'torch._dynamo.convert_frame torch._functorch._aot_autograd.logging_utils torch.fx.traceback torch._functorch._aot_autograd.graph_capture_wrappers torch._functorch._aot_autograd.traced_function_transforms', 'thread_tracking'),
     ('graph_modules', 'compiling', 'GraphModules built during a compile staying eager', 'torch.fx._lazy_graph_module torch._dynamo.convert_frame', 'thread_tracking autograd_threads traced_imports'),
     ('inductor_lowering', 'compiling', 'crashes when several threads call compile_fx', 'torch._inductor.compile_fx', 'thread_tracking autograd_threads traced_imports'),
     ('late_compiles', 'compiling', 'compiles failing once the main thread has returned', 'torch._dynamo.config torch._inductor torch._inductor.async_compile torch._inductor.select_algorithm', 'thread_tracking'),

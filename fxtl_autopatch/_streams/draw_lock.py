@@ -30,7 +30,7 @@ class DrawLock(Mutex):  # type: ignore[misc]
 
     def run(self, action: Callable[..., Any], *args: Any) -> Any:
         """Call `action` with the lock held."""
-        if self._is_owned():
+        if self.is_mine():
             return action(*args)
         try:
             if self.acquire(False) or self._wait():

@@ -144,11 +144,14 @@ def give(streams: Streams, new: Streams) -> None:
 def load(key: Key) -> None:
     """Put this thread's stream into torch's generator, for the draws that no kernel sees. A GPU on
     which another thread is drawing is left alone: `torch.manual_seed` visits every GPU."""
+
+    def unless_in_use() -> None:
+        if (job := place.other_user()) is None or find(place.users.get(job, job), key) is stream:
+            place.hold(stream)
+
     place, stream = device(key), find(holder(), key)
-    if place.held is stream or place.is_busy or stream.stays_out:
-        return
-    if (job := place.other_user()) is None or find(place.users.get(job, job), key) is stream:
-        place.hold(stream)
+    if not (place.held is stream or place.is_busy or stream.stays_out):
+        place.run(unless_in_use)
 
 
 def load_all() -> None:

@@ -23,7 +23,9 @@ _wrapped: set[type] = set()
 
 
 def _values_of_branch(thread: threading.Thread | None) -> Values | None:
-    return next(iter(_callers[-1:]), None) if thread is None else None
+    if thread is None and _callers and torch._C._current_graph_task_id() == -1:  # not autograd's
+        return next(iter(_callers[-1:]), None)
+    return None
 
 
 def _has_a_fork(script: Any) -> bool:
@@ -53,7 +55,7 @@ def _followed(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def follow_branches() -> None:
     if _values_of_branch not in helper_lookups:
-        helper_lookups.append(_values_of_branch)
+        helper_lookups.insert(0, _values_of_branch)  # a branch in a backward works for its script
     for kind in {torch._C.ScriptFunction, torch._C.ScriptMethod} - _wrapped:
         kind.__call__ = _followed(kind.__call__)
         _wrapped.add(kind)

@@ -6,6 +6,8 @@ import os
 import queue
 import sys
 import tempfile
+import threading
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -24,9 +26,10 @@ from fxtl_autopatch._races.harness import (
     crossed,
     during,
     expect,
+    need,
     scenario,
 )
-from fxtl_autopatch._races.on_device import devices, place_in_stream
+from fxtl_autopatch._races.on_device import devices, dropout_at, place_in_stream, together
 
 
 def unrelated_thread():
@@ -370,3 +373,189 @@ def fork_rng_and_checkpoint_beside_an_idle_thread():
         torch.rand(64, device="cuda:0")
     checkpoint(block, x, use_reentrant=True).sum().backward()
     expect(offsets == [4, 4], f"the forward and its recompute ended at the offsets {offsets}")
+
+
+@scenario("(unharmed)")
+def autocast_names_no_gpu():
+    def block(x):
+        with torch.autocast(x.device.type, enabled=False):
+            return x.sin().cos()
+
+    counting, x = Counting(), torch.ones(4, device="cuda:1", requires_grad=True)
+    checkpoint(torch.compile(block, backend=counting), x, use_reentrant=False).sum().backward()
+    expect(len(counting.graphs) == 1, "the recompute compiled again")
+
+
+@scenario("(unharmed)")
+def routed_operators_raise_what_stocks_do():
+    def errors():
+        on_gpu, gpus = torch.ones(2, device="cuda:0"), torch.Generator("cuda:0")
+        for draw in (
+            lambda: torch.randn(2, generator=gpus),
+            lambda: torch.randperm(2, generator=gpus),
+            lambda: on_gpu.normal_(generator=torch.default_generator),
+            lambda: on_gpu.uniform_(1, 0),
+            lambda: torch.ones(2, dtype=torch.int64).normal_(),
+            lambda: torch.multinomial(on_gpu, 3),
+        ):
+            try:
+                draw()
+            except Exception as error:
+                yield type(error), str(error)
+
+    unrouted = list(errors())
+    routed = Worker(lambda: (torch.manual_seed(0), list(errors()))[1]).result()
+    expect(len(unrouted) == 6 and routed == unrouted, f"{routed} are not {unrouted}")
+
+
+@scenario("(unharmed)")
+def seed_stays_on_a_gpu_that_fork_rng_has_not_saved():
+    unrelated_thread()
+    for _ in ("before CUDA starts", "after"):
+        torch.manual_seed(1)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(2)
+        expect(dropout_at(devices()[0]) == (2, 4), "the seed was taken back")
+
+
+def after_another_threads_seed(work):
+    """Run `work` in a trainer with seed 100, once a second one has seeded every GPU with 101."""
+
+    def train():
+        torch.manual_seed(100)
+        gate.stop()
+        return work()
+
+    torch.cuda.init()
+    gate = Gate()
+    return during(gate, train, partial(torch.manual_seed, 101))[0]
+
+
+class SeedAt(torch.overrides.TorchFunctionMode):
+    """Notes the seed in torch's own generator as that function is called."""
+
+    def __init__(self, function):
+        self.function, self.seeds = function, []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is self.function:
+            self.seeds.append(torch.cuda.default_generators[0].initial_seed())
+        return function(*args, **kwargs or {})
+
+
+@scenario("random_streams", "another's seed")
+def rnn_finds_its_seed_in_place():
+    """The stub has no cuDNN. What matters to it is that no state is set inside the operator."""
+
+    def run():
+        with SeedAt(torch.lstm) as mode:
+            layers(torch.ones(1, 1, 2, device="cuda:0"))
+        return mode.seeds
+
+    torch.backends.cudnn.enabled = False
+    layers = torch.nn.LSTM(2, 2, num_layers=2, dropout=0.5).to("cuda:0")
+    expect(after_another_threads_seed(run) == [100], "an RNN began from another's seed")
+
+
+@scenario("random_streams", "another's seed")
+def cudnns_attention_follows_its_threads_seed():
+    """The stub has no cuDNN, so the operator fails, but only once the draw has been routed."""
+
+    def attend():
+        x = torch.ones(1, 1, 8, 64, device="cuda:0", dtype=torch.float16)
+        with suppress(RuntimeError):
+            torch.ops.aten._cudnn_attention_forward(x, x, x, None, None, None, 8, 8, False, 0.5)
+        return torch.cuda.default_generators[0].initial_seed()
+
+    expect(after_another_threads_seed(attend) == 100, "attention drew from another's seed")
+
+
+@scenario("random_streams", "another's seed")
+def accelerator_reads_and_replays_its_threads_stream():
+    def work():
+        state = random.get_rng_state(0).view(torch.int64).tolist()
+        seeds = [
+            state[0],
+            random.initial_seed(0),
+            random.get_rng_state_all()[1].view(torch.int64)[0],
+        ]
+        graph.replay()
+        return [*seeds, torch.cuda.default_generators[0].initial_seed()]
+
+    random, graph = need(torch.accelerator, "random"), torch.accelerator.Graph()
+    with torch.Stream(), graph:
+        torch.rand(4, device="cuda:0")
+    expect(after_another_threads_seed(work) == [100] * 4, "it reached another's seed")
+
+
+def _trainers(work):
+    """Two of them, one a GPU. `work` is given the GPU, and a function that waits for the other."""
+    torch.cuda.init()
+    both = threading.Barrier(2, timeout=TIMEOUT)
+    return together(lambda number: work(devices()[number], both.wait), 2)
+
+
+@scenario("random_streams", "other numbers")
+def main_thread_saves_and_resumes_its_trainers():
+    def train(gpu):
+        torch.manual_seed(100 + gpu.index)
+        places = []
+        for _ in range(3):
+            places.append(dropout_at(gpu))
+            everyone.wait(), everyone.wait()
+        return places
+
+    torch.cuda.init()
+    everyone = threading.Barrier(3, timeout=TIMEOUT)
+    trainers = [Worker(partial(train, gpu)) for gpu in devices(2)]
+    everyone.wait()
+    saved = [state.clone() for state in torch.cuda.get_rng_state_all()]
+    everyone.wait(), everyone.wait()
+    torch.cuda.set_rng_state_all(saved)
+    everyone.wait(), everyone.wait(), everyone.wait()
+    wanted = [[(seed, 4), (seed, 8), (seed, 8)] for seed in (100, 101)]
+    expect([trainer.result() for trainer in trainers] == wanted, "trainers drew other numbers")
+
+
+@scenario("random_streams", "other numbers")
+def each_trainer_restores_every_gpu_as_a_process_would():
+    def train(gpu, meet):
+        saved = [torch.tensor([100 + gpu.index, 40]).view(torch.uint8)] * 3
+        for turn in devices(2):
+            if turn == gpu:
+                torch.cuda.set_rng_state_all(saved)
+                dropout_at(gpu)
+            meet()
+        return dropout_at(gpu)
+
+    expect(_trainers(train) == [(100, 48), (101, 48)], "a trainer drew other numbers")
+
+
+@scenario("random_streams", "was rewound")
+def putting_back_every_gpu_rewinds_no_other_trainer():
+    def train(gpu, meet):
+        dropout_at(gpu), meet()
+        states = torch.cuda.get_rng_state_all()
+        meet(), dropout_at(gpu), meet()
+        if gpu.index == 0:
+            torch.cuda.set_rng_state_all(states)
+        meet()
+        return dropout_at(gpu)[1]
+
+    expect(_trainers(train) == [8, 12], "the other trainer was rewound")
+
+
+@scenario("random_streams", "other numbers")
+def trial_resumes_on_a_gpu_that_another_uses():
+    def other():
+        torch.manual_seed(5)
+        dropout_at(gpu), gate.stop()
+        return dropout_at(gpu)
+
+    def resuming():
+        torch.manual_seed(6)
+        torch.cuda.set_rng_state_all([torch.tensor([7, 40]).view(torch.uint8)] * 3)
+        return dropout_at(gpu)
+
+    gate, gpu = Gate(), devices()[0]
+    expect(during(gate, other, resuming) == ((5, 8), (7, 44)), "a trial drew other numbers")

@@ -32,6 +32,8 @@ def test_race(on_gpus, name):
         return _races.run_on_device(name, "cuda", "+on_gpus", environment=variables)
 
     patched = race("")
+    if patched["result"] == "skip":
+        pytest.skip(patched["detail"])
     assert patched["result"] == "ok", patched.get("traceback", patched["detail"])
     stock, fault = race("1"), patched["fault"]
     assert stock["result"] == ("fault" if fault else "ok")
@@ -41,6 +43,12 @@ def test_race(on_gpus, name):
 # These fail on stock PyTorch, and are the quickest of check's races.
 QUICK = ["checkpointed_dropout", "five_shapes_on_each_gpu", "bare_cuda_on_each_gpu"]
 QUICK += ["seeded_trainers_on_gpus"]
+
+
+@pytest.mark.parametrize("schedule", [[], ["--free"]], ids=["scheduled", "free"])
+def test_generated_programs_draw_what_processes_do(on_gpus, schedule):
+    command = [ROOT / "tests/whole/gpu_programs.py", "--programs=40", *schedule]
+    assert run(sys.executable, *command, **on_gpus).stdout == "0 of 40 programs differ\n"
 
 
 def test_check_passes_with_several_gpus(on_gpus):
@@ -70,7 +78,8 @@ def test_example(on_gpus):
     example = ROOT / "examples/drafter_training.py"
     # Pretend kernels compute nothing, so there the steps may differ.
     done = run(sys.executable, example, *options, status=None if on_gpus else 0, **on_gpus)
-    assert re.search(r" 0 errors, \d+ steps that differ, 0 eager calls", done.stdout), done.stderr
+    clean = re.findall(r" 0 errors, \d+ steps that differ, 0 eager calls", done.stdout)
+    assert len(clean) == 2, done.stdout + done.stderr
 
 
 def test_differential(on_gpus):

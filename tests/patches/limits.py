@@ -1,7 +1,9 @@
 """Races that the package does not fix. docs/limits.md has a section for each."""
 
+import concurrent.futures
 import inspect
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from math import sqrt
 from queue import SimpleQueue
@@ -29,6 +31,7 @@ from fxtl_autopatch._races.harness import (
     need,
     same,
     scenario,
+    start,
 )
 from fxtl_autopatch._races.kernels import only
 from fxtl_autopatch._races.ranks import module
@@ -74,10 +77,26 @@ def backend_flags_during_export() -> None:
     expect(during(gate, work.export(gate), lambda: torch.backends.mkldnn.enabled)[1], "oneDNN off")
 
 
-@scenario(LIMIT, "it is on")
-def anomaly_detection_during_compile() -> None:
+@scenario(LIMIT, "lost its seed")
+def request_answers_before_its_thread_ends():
     gate = Gate()
-    expect(not during(gate, work.aot_trace(gate), torch.is_anomaly_enabled)[1], "it is on")
+    start(lambda: (torch.manual_seed(7), gate.stop()), gate)
+    expect(Worker(torch.initial_seed).result() == 7, "the next request lost its seed")
+
+
+@scenario(LIMIT, "kept its own seed")
+def seeded_starter_hears_of_a_seed_by_an_event():
+    torch.manual_seed(1)
+    with ThreadPoolExecutor(1) as pool:
+        concurrent.futures.wait([pool.submit(torch.manual_seed, 7)], TIMEOUT)
+        expect(torch.initial_seed() == 7, "the starter kept its own seed")
+
+
+@scenario(LIMIT, "drawn twice")
+def owner_rewinds_a_running_helper():
+    state, first = torch.get_rng_state(), Worker(lambda: torch.rand(2)).result()
+    torch.set_rng_state(state)
+    expect(not same(Worker(lambda: torch.rand(2)).result(), first), "numbers were drawn twice")
 
 
 @scenario(LIMIT, f"compiled again|{NESTED}|{FOREIGN_TRACER}")

@@ -20,7 +20,7 @@ from fxtl_autopatch._patches import PATCHES
 from fxtl_autopatch._races.harness import SCENARIOS
 
 FILES = "tracing compiling switches export autograd seeds streams loading gpu alone interruptions"
-FILES += " sharing compiled_views dtypes rare libraries trials turns limits company"
+FILES += " sharing compiled_views dtypes rare libraries trials turns quiet limits company"
 EXTRA = [f"patches.{name}" for name in FILES.split()]
 for module in [*(f"{patch.package}.race" for patch in PATCHES.values()), *EXTRA]:
     importlib.import_module(module)
@@ -34,6 +34,8 @@ HAS_LIMIT = {
 # Stock PyTorch passes these. They are the price of a patch that cures commoner programs.
 GIVE_WAY = {
     "seeded_server_expects_the_main_threads_seed": "random_streams",
+    "request_answers_before_its_thread_ends": "random_streams",
+    "seeded_starter_hears_of_a_seed_by_an_event": "random_streams",
     "checkpoint_gets_its_mask_from_a_server": "random_streams",
     "functional_call_hands_its_layer_to_a_server": "shared_parameters",
     "raw_assignment_beside_a_swap": "shared_parameters",

@@ -11,6 +11,7 @@ generator.
 
 import argparse
 import functools
+import inspect
 import itertools
 import random
 import sys
@@ -24,9 +25,15 @@ TIMEOUT, STEPS, MOST_THREADS = 120, 60, 4
 clock = itertools.count()
 
 
+def wait_unseen(thread):
+    """Wait for its end past the package's wrapper, as a program that polls or has an event does."""
+    inspect.unwrap(threading.Thread.join)(thread, TIMEOUT)
+
+
 class Stream:
     def __init__(self, seed):
         self.seed, self.place = seed, 0
+        self.seeded_at = self.drawn_at = next(clock)
         self.users = []  # who has drawn from it or rewound it, in order
 
 
@@ -34,21 +41,30 @@ class Model:
     """What the rules say of one thread."""
 
     def __init__(self, parent=None):
-        self.parent, self.stream, self.started = parent, None, next(clock)
+        self.parent, self.started = parent, next(clock)
+        # Its stream, if it has one, and how it came by it: "seeded", "waited" or "left".
+        self.stream, self.how = parent.for_helpers() if parent else None, "left"
         self.drew_at = parent.drew_at if parent else -1
+        self.kept_for_helpers = -1, None  # when a seeded helper started, and what it has left
         self.private = None  # the stream of a seed that was made inside fork_rng
         self.saved = None  # its own stream, its current one, the place and the users, at a save
         self.since_save, self.repeats = [], []
 
+    def for_helpers(self):
+        started, stream = self.kept_for_helpers
+        return stream if started > self.drew_at else None
+
     def shared(self):
-        return self.stream or self.parent.shared()
+        if self.stream and self.how != "left":
+            return self.stream
+        return max(filter(None, [self.parent.shared(), self.stream]), key=lambda s: s.seeded_at)
 
     def current(self):
         return self.private or self.shared()
 
     def seed(self, seed, *, in_fork):  # rules 2 and 3
         setattr(self, "private" if in_fork else "stream", Stream(seed))
-        self.drew_at = next(clock)
+        self.how, self.drew_at = self.how if in_fork else "seeded", next(clock)
 
     def draw(self):  # rule 4
         self.drew_at = next(clock)
@@ -56,28 +72,39 @@ class Model:
             return self.repeats.pop(0)
         stream = self.current()
         drawn = stream.seed, stream.place
-        stream.place += 1
+        stream.place, stream.drawn_at = stream.place + 1, self.drew_at
         stream.users.append(self)
         if self.saved and not self.private and self.stream is self.saved[0]:
             self.since_save.append(drawn)
         return drawn
 
     def save(self):
-        stream = self.current()
-        self.saved, self.since_save = (self.stream, stream, stream.place, len(stream.users)), []
+        stream, self.since_save = self.current(), []
+        self.saved = self.stream, self.how, stream, stream.place, len(stream.users)
 
-    def restore(self):  # rule 3
-        (self.stream, stream, place, users), self.saved, self.private = self.saved, None, None
-        self.drew_at = next(clock)
-        if self.current() is stream and {*stream.users[users:]} <= {self}:
+    def restore(self, *, in_fork):  # rule 3
+        self.stream, self.how, stream, place, users = self.saved
+        self.saved, self.private, self.drew_at = None, None, next(clock)
+        is_owner = self.how != "left" and not in_fork
+        if self.current() is stream and (is_owner or {*stream.users[users:]} <= {self}):
             stream.users += [self] * (stream.place != place)
             stream.place = place
         else:
             self.repeats = self.since_save
 
-    def join(self, helper):  # rule 1
-        if helper.stream and helper.started > self.drew_at:
-            self.stream, self.drew_at = helper.stream, helper.started - 0.5
+    def outlive(self, helper, *, joins):  # rule 1
+        left = helper.for_helpers() or helper.stream
+        if left is None or self.drew_at > helper.started:
+            return
+        if helper.how == "left" and not helper.for_helpers() and left.seeded_at < helper.started:
+            return  # it was merely started with that stream
+        if Model(self).shared().drawn_at < left.seeded_at:
+            if self.how == "seeded":
+                self.kept_for_helpers = helper.started, left
+            else:
+                self.stream, self.how = left, "left"
+        if joins:
+            self.stream, self.how, self.drew_at = left, "waited", helper.started - 0.5
 
 
 class Actor(threading.Thread):
@@ -134,7 +161,7 @@ class Director:
             return ["draw", "draw", "leave", *["seed"] * (actor.block != "forward")]
         steps = ["draw", "seed", "save", "fork", "recompute" if actor.loss else "forward"]
         steps += ["start"] * 2 * (len(self.actors) < MOST_THREADS)
-        return steps + ["join"] * 2 * bool(self.joinable(actor))
+        return steps + ["join", "outlive"] * bool(self.joinable(actor))
 
     def joinable(self, actor):
         return [h for h in actor.helpers if not (h.block or h.helpers or h.model.repeats)]
@@ -151,8 +178,8 @@ class Director:
             actor.helpers.append(helper := Actor(Model(model)))
             self.actors.append(helper)
             actor.tell(helper.begin)
-        elif step == "join":
-            self.end(actor, self.rng.choice(self.joinable(actor)))
+        elif step in ("join", "outlive"):
+            self.end(actor, self.rng.choice(self.joinable(actor)), joins=step == "join")
         elif step == "redraw" and actor.forward:
             model.drew_at = next(clock)
             self.expect(actor, actor.forward.pop(0))
@@ -189,16 +216,16 @@ class Director:
 
     def leave(self, actor):
         if actor.block in ("save", "fork"):
-            actor.model.restore()
+            actor.model.restore(in_fork=actor.block == "fork")
         elif actor.block == "recompute":
             actor.model.drew_at = next(clock)
         actor.block = None
         actor.tell(None)
 
-    def end(self, actor, helper):
+    def end(self, actor, helper, *, joins):
         helper.orders.put(None)
-        actor.tell(lambda: helper.join(TIMEOUT))
-        actor.model.join(helper.model)
+        actor.tell(lambda: helper.join(TIMEOUT) if joins else wait_unseen(helper))
+        actor.model.outlive(helper.model, joins=joins)
         actor.helpers.remove(helper), self.actors.remove(helper)
 
     def run(self):

@@ -157,7 +157,8 @@ def apply(target: Target) -> None:
     target.count(_left_alone)
 
 
-PATCH.step("torch._functorch._aot_autograd.logging_utils")(anomaly_detection.stack_traces)
+PATCH.step("torch._functorch._aot_autograd.logging_utils")(anomaly_detection.lines_of_the_backward)
+PATCH.step("torch.fx.traceback")(anomaly_detection.lines_of_the_forward)
 joint_trace = anomaly_detection.joint_trace
 PATCH.step("torch._functorch._aot_autograd.graph_capture_wrappers", since=(2, 9))(joint_trace)
 PATCH.step("torch._functorch._aot_autograd.traced_function_transforms", gone=(2, 9))(joint_trace)
