@@ -8,7 +8,7 @@ theirs. Now the whole export works on a view of the model, and two exports of on
 import functools
 from typing import Any
 
-from fxtl_autopatch._patches.export.shared_parameters import view_of
+from fxtl_autopatch._patches.export.shared_parameters import whole_model_view
 from fxtl_autopatch._rewrite.edits import locked, substitute, within
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
@@ -42,7 +42,8 @@ def exports(target: Target) -> None:
     # Where torch puts nothing back, what a forward does to a list must stay done. That is in every
     # export before 2.5, and in a strict one before 2.10.
     puts_back = "True" if target.version >= (2, 10) else "not strict"
-    on_a_view = within(f"_fxtl_view_of(mod, for_export=True, with_containers={puts_back})")
+    on_a_view = within(f"_fxtl_model_view(mod, for_export=True, copies_containers={puts_back})")
     edits = [on_a_view] * (target.version >= (2, 5))
-    target.edit("_export", *edits, locked("_fxtl_lock_of(mod)"), lock_of=lock, view_of=view_of)
+    target.provide(lock_of=lock, model_view=whole_model_view)
+    target.edit("_export", *edits, locked("_fxtl_lock_of(mod)"))
     target.count(waits)

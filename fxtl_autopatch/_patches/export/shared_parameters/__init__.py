@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._errors import NotNeeded
-from fxtl_autopatch._patches.export.shared_parameters import _compiled_code as compiled_code
 from fxtl_autopatch._rewrite.edits import (
     prologue,
     require,
@@ -28,9 +27,10 @@ from fxtl_autopatch._rewrite.edits import (
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch import module_dicts
 from fxtl_autopatch._torch.compile_lock import DYNAMO
-from fxtl_autopatch._torch.module_views import own_view
+
+from . import _compiled_code as compiled_code
+from . import _dicts, _reach, _views
 
 PATCH = Patch("a shared model holding another thread's stand-ins", needs=("autograd_threads",))
 
@@ -39,14 +39,14 @@ _ON_A_VIEW = """
 if torch.compiler.is_dynamo_compiling():
     BODY
 else:
-    with _fxtl_view_of(module):
+    with _fxtl_view_for_swap(accessor, untied_parameters_and_buffers):
         BODY
 """
 _MANAGER_ON_A_VIEW = (
     "_ReparametrizeModule if torch.compiler.is_dynamo_compiling() else _fxtl_view(HERE)"
 )
-_UNLESS_IN_A_VIEW = """
-if torch.compiler.is_dynamo_compiling() or not (_fxtl_public and _fxtl_write(self, {})):
+_UNLESS_SPLIT = """
+if torch.compiler.is_dynamo_compiling() or not (_fxtl_split and _fxtl_assign(self, {})):
     BODY
 """
 _IN_THE_DICT = """
@@ -58,16 +58,22 @@ else:
 """
 
 
-def view_of(model: Any, **options: bool) -> AbstractContextManager[None]:
+def whole_model_view(model: Any, **options: bool) -> AbstractContextManager[None]:
     if not others_may_compute() or not isinstance(model, torch.nn.Module):
         return nullcontext()
-    return own_view(model, **options)
+    return _views.opened(model, _reach.all_modules(model), **options)
+
+
+def _view_for_swap(accessor: Any, tensors: Any) -> AbstractContextManager[None]:
+    if not others_may_compute() or not isinstance(accessor.module, torch.nn.Module):
+        return nullcontext()
+    return _views.opened(accessor.module, _reach.modules_holding(accessor, tensors))
 
 
 def _on_a_view(manager: Any) -> Any:
     @contextmanager
     def swap(model: Any, tensors: Any, **options: Any) -> Iterator[None]:
-        with view_of(model), manager(model, tensors, **options):
+        with whole_model_view(model), manager(model, tensors, **options):
             yield
 
     return swap if others_may_compute() else manager
@@ -79,26 +85,26 @@ def swaps(target: Target) -> None:
         edit = substitute("_ReparametrizeModule", by=_MANAGER_ON_A_VIEW)
         target.edit("_reparametrize_module", edit, view=_on_a_view)
     else:
-        edits = require("yield"), require("parameters_and_buffers"), wrap_body(_ON_A_VIEW)
-        target.edit("_reparametrize_module", *edits, view_of=view_of)
+        swap = require("accessor.swap_tensors_dict(untied_parameters_and_buffers)")
+        edits = require("yield"), swap, surround("try: ...\nfinally: ...", by=_ON_A_VIEW)
+        target.edit("_reparametrize_module", *edits, view_for_swap=_view_for_swap)
     target.declare("torch.nn.Module.__getattribute__", "is defined on a swapped model's classes")
-    target.count(module_dicts.kept_apart)
 
 
 @PATCH.step("torch")
 def assignments(target: Target) -> None:
     home = target.other("torch.nn.modules.module")
-    home.provide(public=module_dicts.public, write=module_dicts.write)
+    home.provide(split=_dicts.common, assign=_views.assign)
     for method, arguments in (("__setattr__", "name, value"), ("__delattr__", "name")):
-        edit = surround(f"super().{method}()", by=_UNLESS_IN_A_VIEW.format(arguments))
+        edit = surround(f"super().{method}()", by=_UNLESS_SPLIT.format(arguments))
         home.edit(f"Module.{method}", edit)
 
 
 @PATCH.step("torch._dynamo.convert_frame")
 def frames(target: Target) -> None:
     edits = prologue("_fxtl_before_a_compile()"), wrap_body(under("_fxtl_dynamo"))
-    showing = module_dicts.before_a_compile
-    target.edit("ConvertFrameAssert.__call__", *edits, before_a_compile=showing, dynamo=DYNAMO)
+    target.provide(before_a_compile=_dicts.before_a_compile, dynamo=DYNAMO)
+    target.edit("ConvertFrameAssert.__call__", *edits)
 
 
 @PATCH.step("torch._dynamo.side_effects")
@@ -107,8 +113,8 @@ def traced_assignments(target: Target) -> None:
     hook = 'inspect.getattr_static(cls, "__getattribute__", None)'
     edit = substitute(hook, by="_fxtl_without_hook(HERE)")
     name = "SideEffects.cls_supports_mutation_side_effects"
-    target.edit(name, edit, without_hook=module_dicts.without_hook)
-    # The compiled code would then assign with `object.__setattr__`, in the real dict.
+    target.edit(name, edit, without_hook=_dicts.without_hook)
+    # The compiled code would then assign with `object.__setattr__`, in the installed dict.
     later = "ctx.suffixes" if target.has("SideEffectReplayContext") else "suffixes"
     target.provide(is_plain=compiled_code.is_plain_attribute, assignment=compiled_code.assignment)
     branch = "if isinstance() and var.needs_slow_setattr(): ..."
@@ -120,10 +126,10 @@ def traced_assignments(target: Target) -> None:
 def compiled_changes_of_a_dict(target: Target) -> None:
     """Compiled code calls these two where the forward has changed `self.__dict__` itself."""
     real = 'object.__getattribute__(obj, "__dict__")'
-    edit = substitute(real, by="obj.__dict__ if id(obj) in _fxtl_public else HERE")
+    edit = substitute(real, by="obj.__dict__ if id(obj) in _fxtl_split else HERE")
     for verb, since in (("setattr", (2, 8)), ("delattr", (2, 13))):
         if target.has_feature(name := f"object_{verb}_ignore_descriptor", since):
-            target.edit(name, edit, public=module_dicts.public)
+            target.edit(name, edit, split=_dicts.common)
 
 
 @PATCH.step("torch._dynamo.guards")
@@ -147,4 +153,4 @@ def guards(target: Target) -> None:
 def onnx_mode(target: Target) -> None:
     if not target.source.mentions("def _export"):
         raise NotNeeded("the exporter has moved to a package of its own")
-    target.edit("_export", within("_fxtl_view_of(model, real=False)"), view_of=view_of)
+    target.edit("_export", within("_fxtl_model_view(model)"), model_view=whole_model_view)

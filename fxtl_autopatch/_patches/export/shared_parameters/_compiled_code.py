@@ -1,4 +1,4 @@
-"""Compiled code reads and writes a module's real `__dict__` directly, past the hook that leads each
+"""Compiled code reads and writes a module's installed `__dict__` directly, past the hook that leads each
 thread to its own. While a model has several, a guard would pass on another thread's values, and an
 assignment would land in that thread's dict. So both are built to go through the hook.
 
@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._torch import module_dicts
+from . import _dicts
 
 
 def _has_own_hook(module: Any) -> bool:
-    return module_dicts.without_hook(type(module).__getattribute__) is not object.__getattribute__
+    return _dicts.without_hook(type(module).__getattribute__) is not object.__getattribute__
 
 
 @cache
 def _reader_of(name: str) -> Callable[[Any], Any]:
     """Guards that are given the same reader share one read."""
-    return partial(module_dicts.read_past_own_hook, name=name)
+    return partial(_dicts.read, name=name)
 
 
 def guarding_dict(manager: Any, value: Any) -> Any:
@@ -46,7 +46,7 @@ def is_plain_attribute(variable: Any, name: str) -> bool:
     module = variable.value
     if not isinstance(module, torch.nn.Module):
         return False
-    return not _has_own_hook(module) and not module_dicts.is_managed(module, name)
+    return not _has_own_hook(module) and not _dicts.is_managed(module, name)
 
 
 def assignment(generator: Any, variable: Any, name: str, value: Any) -> list[Any]:

@@ -1,0 +1,56 @@
+"""Finds the modules that a swap of tensors can change, so that a view need cover no others."""
+
+import gc
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+Modules = dict[int, Any]  # by id
+TABLES = ("_parameters", "_buffers")
+
+
+def _references(members: dict[str, Any], name: str) -> int:
+    return sys.getrefcount(members.get(name))
+
+
+_UNSHARED = _references({"table": {}}, "table")  # for a table that only its module refers to
+
+
+def all_modules(model: Any) -> Modules:
+    """The model's modules, and those that they wrap without registering them:
+
+    self._parameters, self.run = layer._parameters, layer.forward
+    """
+    found = {id(module): module for module in torch.nn.Module.modules(model)}
+    for members in list(map(vars, found.values())):
+        if shared := [name for name in TABLES if _references(members, name) > _UNSHARED]:
+            for held in (*members.values(), *gc.get_referents(*members.values())):
+                if issubclass(type(held), torch.nn.Module) and any(
+                    vars(held).get(name) is members.get(name) for name in shared
+                ):
+                    found[id(held)] = held
+    return found
+
+
+def modules_holding(accessor: Any, paths: Iterable[str]) -> Modules:
+    """The modules in which torch's accessor is about to swap the tensors at these paths.
+
+    That is all of them if a table is shared, or if a wrapper such as `torch.compile`'s may pass the
+    assignment on. So it is if a path is wrong, which is torch's to report.
+    """
+    found = {}
+    with suppress(Exception):
+        for path in paths:
+            prefix, _, name = path.rpartition(".")
+            module = accessor.get_submodule(prefix)
+            found[id(module)], members = module, module.__dict__
+            table = "_parameters" if name in members["_parameters"] else "_buffers"
+            is_entry = name in members[table] and _references(members, table) == _UNSHARED
+            if not is_entry and name not in members:
+                break
+        else:
+            return found
+    return all_modules(accessor.module)

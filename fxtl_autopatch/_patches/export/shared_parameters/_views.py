@@ -1,0 +1,226 @@
+"""Lets one thread change a model for a while, and keeps those changes from all other threads.
+
+All that a module holds is in its `__dict__`. A *view* splits modules in two: one dict for the
+thread that opens it and its helpers, and another for everyone else. One of the two is the module's
+own, and the other is a copy, with its own tables of parameters and buffers.
+
+The thread that opens the view keeps the module's own dict and tables, since hooks and wrappers may
+refer to them. It gets the copy only if another thread is using torch at that moment, for that
+thread may be halfway through `model.parameters()`. Even then it keeps the model's lists and dicts.
+
+When the view ends, whatever has been left changed on either side is changed for everyone. Where
+both sides have changed one thing, the other threads' change stays.
+"""
+
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
+from operator import is_
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from fxtl_autopatch._state import shared_changes
+from fxtl_autopatch._state.blocks import Block
+from fxtl_autopatch._state.company import note_use, others_use_torch
+from fxtl_autopatch._state.threads import local
+
+from . import _dicts
+from ._dicts import MISSING, Members, Side, common, installed_for, open_views, side_of
+from ._reach import TABLES, Modules, all_modules
+
+_CONTAINERS = (list, dict, OrderedDict, defaultdict, deque)
+_HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
+
+
+def _carry_over(before: Members, after: Members, onto: Members) -> None:
+    """Make in `onto` the changes that led from `before` to `after`."""
+    onto.update({name: new for name, new in after.items() if before.get(name, MISSING) is not new})
+    for name in before.keys() - after.keys():
+        onto.pop(name, None)
+
+
+@cache
+def _standard_names() -> frozenset[str]:
+    return frozenset(vars(torch.nn.Module()))
+
+
+def _is_leaf(value: object) -> bool:
+    return type(value) not in _CONTAINERS
+
+
+def _has_contents(container: Any, contents: Any) -> bool:
+    leaves, shape = pytree.tree_flatten(container, _is_leaf)
+    return shape == contents[1] and all(map(is_, leaves, contents[0]))
+
+
+class OwnSide(Side):
+    """A view's side of one module. `copies` are by the id of the original, so that a table or a
+    list that two modules share stays shared."""
+
+    def __init__(self, others: Side, copies: dict[int, Any], *, gets_copy: bool) -> None:
+        self.module, self.gets_copy = others.module, gets_copy
+        self.others: Any = others
+        original, copy = others.members, others.members.copy()
+        self.tables_before: dict[str, Members] = {}
+        for name in TABLES:
+            if isinstance(table := copy.get(name), dict):
+                self.tables_before[name] = before = table.copy()
+                copy[name] = copies.setdefault(id(table), before.copy())
+        self.members, self.for_others = (copy, original) if gets_copy else (original, copy)
+        self.before = self.for_others.copy()
+        self.containers: dict[str, tuple[Any, Any]] = {}  # each original, and what it held
+
+    def copy_containers(self, copies: dict[int, Any]) -> None:
+        """Give the other threads copies of the module's lists and dicts."""
+        for name, value in list(self.before.items()):
+            if not _is_leaf(value) and name not in _standard_names():
+                contents = pytree.tree_flatten(value, _is_leaf)
+                self.containers[name] = value, contents
+                copy = copies.setdefault(id(value), pytree.tree_unflatten(*contents))
+                self.for_others[name] = self.before[name] = copy
+
+    def end(self) -> None:
+        others, self.has_ended = self.others, True
+        while others.has_ended:  # a helper's view has outlasted its starter's
+            others = others.others
+        if self.gets_copy or others.was_used:
+            for name, before in self.tables_before.items():
+                self._merge(before, self.members[name], others.members[name])
+            for name in self._left_to(others):
+                self.before.pop(name, None)  # so that it counts as changed by them
+            self._merge(self.before, self.members, others.members)
+            others.was_used = True
+        if not self.gets_copy:
+            others.members, others.is_lent = self.members, False
+
+    def _merge(self, before: Members, own: Members, theirs: Members) -> None:
+        _carry_over(before, latest := theirs.copy(), own)
+        if self.gets_copy:
+            _carry_over(latest, own, theirs)
+
+    def _left_to(self, others: Side) -> Iterator[str]:
+        """The names whose values the other threads keep, even if they have not assigned them."""
+        yield from TABLES if self.gets_copy else ()
+        # An RNN or a pruned layer derives these in each call, and a call may be under way.
+        yield from ("_flat_weights", "_flat_weight_refs")
+        yield from ["weight"] if self.before.get("_forward_pre_hooks") else ()
+        for name, (original, contents) in self.containers.items() if others.was_used else ():
+            # If export has put back an equal list, theirs stays, for they may be about to append.
+            own = self.members.get(name)
+            is_put_back = own is not original and _has_contents(own, contents)
+            if is_put_back or not _has_contents(self.before.get(name), contents):
+                yield name
+
+
+class View:
+    def __init__(self, model: Any, *, for_export: bool, copies_containers: bool) -> None:
+        self.model, self.copies_containers = model, copies_containers
+        self.outer: tuple[View, ...] = open_views.get()
+        self.sides: dict[int, OwnSide] = {}
+        self.split: Modules = {}  # the modules that it keeps split
+        self.hooked: set[type] = set()
+        self.block = Block(open_views, (self, *self.outer))
+        self.block.for_helpers = not for_export and all(v.block.for_helpers for v in self.outer)
+
+    @cached_property
+    def whole_model(self) -> Modules:
+        return all_modules(self.model)
+
+    def cover(self, modules: Modules) -> None:
+        for kind in set(map(type, modules.values())):
+            self.hooked.add(kind)
+            shared_changes.hold((__name__, kind), self, partial(_dicts.hook_on, kind))
+        self.split |= modules
+        for key, module in modules.items():
+            if key not in common:
+                common[key] = Side(module, object.__getattribute__(module, "__dict__"))
+            common[key].views.add(self)
+        others = {key: side_of(key, self.outer) for key in modules}
+        gets_copy = any(side.is_lent for side in others.values()) or others_use_torch()
+        self._take_sides(others, gets_copy=gets_copy)
+        if not gets_copy and others_use_torch():  # a thread has turned to torch this very moment
+            self._end_sides(others)
+            self._take_sides(others, gets_copy=True)
+
+    def _take_sides(self, others: dict[int, Side], *, gets_copy: bool) -> None:
+        copies: dict[int, Any] = {}
+        for key, other in others.items():
+            self.sides[key] = own = OwnSide(other, copies, gets_copy=gets_copy)
+            if self.copies_containers:
+                own.copy_containers(copies)
+            if not gets_copy:
+                other.was_used, other.is_lent, other.members = False, True, own.for_others
+
+    def _end_sides(self, keys: dict[int, Any]) -> None:
+        for key in list(keys):
+            self.sides[key].end()
+            del self.sides[key]
+
+    def rejoin(self) -> None:
+        """Leave the modules with the other threads' dicts. A forked child does only this, for the
+        views of the threads that it lacks."""
+        for key in self.split:
+            if side := common.get(key):
+                side.views.discard(self)
+                if not side.views:
+                    installed_for.pop(key, None)
+                    object.__setattr__(side.module, "__dict__", side.members)
+                    del common[key]
+        if still_split := common.keys() & self.split:
+            _dicts.install(still_split)
+        self.split = {}
+
+    def close(self) -> None:
+        with shared_changes.lock:
+            self._end_sides(self.sides)
+            self.block.close()
+            self.rejoin()
+            shared_changes.release(self, self)
+            for kind in self.hooked:
+                shared_changes.release((__name__, kind), self)
+
+
+@contextmanager
+def opened(
+    model: Any, modules: Modules, *, for_export: bool = False, copies_containers: bool = False
+) -> Iterator[None]:
+    """Give this thread, and the helpers that it starts, a view of these modules of the model.
+
+    An export records no operator of another thread's, so no helper shares its view. Work that ends
+    by putting back the model's lists and dicts would undo other threads' edits of them, so it needs
+    a view that `copies_containers` for those threads.
+    """
+    note_use()
+    view = View(model, for_export=for_export, copies_containers=copies_containers)
+    try:
+        view.block.begin()
+        with shared_changes.lock:
+            shared_changes.hold(view, view, lambda: (lambda: None, view.rejoin))
+            view.cover(modules)
+            installed = _dicts.install(modules)
+            if _HAS_GIL:  # without which another dict can be installed in the middle of a read
+                installed_for.update(dict.fromkeys(installed, local.values))
+        yield
+    finally:
+        try:
+            view.close()
+        except KeyboardInterrupt:
+            view.close()
+            raise
+
+
+def assign(module: Any, name: str, value: Any = MISSING) -> bool:
+    """As `_dicts.write`. A swapped forward may store what it derives from the stand-ins anywhere in
+    the model, as in `self.product = self.a.weight @ self.b.weight`, so the view covers that too."""
+    key, views = id(module), open_views.get()
+    for view in views:
+        if not any(key in each.sides for each in views) and key in view.whole_model:
+            with shared_changes.lock:
+                if view.block.is_open and key not in view.sides:
+                    view.cover({key: module})
+                    _dicts.install([key])
+    return _dicts.write(module, name, value)
