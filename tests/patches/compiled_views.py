@@ -17,6 +17,7 @@ class Tally(nn.Module):
     def __init__(self):
         super().__init__()
         self.total, self.gain = torch.zeros(()), 1
+        self.spare = nn.Parameter(torch.ones(1))
 
     def forward(self, x):
         self.total = self.total + 1
@@ -25,10 +26,10 @@ class Tally(nn.Module):
 
 
 def swapping(model, gate):
-    """A `functional_call` that stays at the gate. The stand-in passes the real weight's guards."""
-    holder = nn.ModuleDict({"model": model, "spare": nn.Linear(1, 1)})
+    """A `functional_call` that stays at the gate. It swaps a tensor that no forward reads."""
+    holder = nn.ModuleDict({"model": model})
     holder.forward = gate.stop
-    return lambda: functional_call(holder, {"spare.bias": nn.Parameter(torch.ones(1))}, ())
+    return lambda: functional_call(holder, {"model.spare": nn.Parameter(torch.ones(1))}, ())
 
 
 @scenario("(unharmed)")

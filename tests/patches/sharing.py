@@ -260,7 +260,7 @@ def dynamo_traces_assignments_beside_anothers_swap():
     swapped, own, gate = Counter(), Counter(), Gate()
     swapped.register_forward_pre_hook(lambda *_: gate.stop())
     compiled = torch.compile(own, backend="eager", fullgraph=True)
-    during(gate, lambda: functional_call(swapped, {}, X), lambda: compiled(X))
+    during(gate, lambda: functional_call(swapped, scaled(swapped, 2), X), lambda: compiled(X))
     expect((own.calls, swapped.calls) == (2, 2), "an assignment was lost")
 
 
