@@ -1,10 +1,12 @@
 """Which objects a thread works on while it swaps or exports, and which modules it keeps apart."""
 
 import copy
+import gc
 import os
 import pickle
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -105,22 +107,23 @@ def swap_through_a_wrapper_that_passes_assignments_on():
         def __init__(self):
             super().__init__()
             self.inner = Layers()
+            self.inner.register_buffer("gain", torch.ones(4))
 
         def forward(self, x):
             return self.inner(x)
 
         @property
-        def weight(self):
-            return self.inner.layer._parameters["weight"]
+        def gain(self):
+            return self.inner._buffers["gain"]
 
-        @weight.setter
-        def weight(self, value):
-            self.inner.layer._parameters["weight"] = value
+        @gain.setter
+        def gain(self, value):
+            self.inner._buffers["gain"] = value
 
     model, gate = Wrapper(), Gate()
-    wanted = model.weight
-    swap = at_own_gate(lambda: functional_call(model, {"weight": torch.eye(4)}, X))
-    expect(during(gate, swap(gate), lambda: model.weight)[1] is wanted, "it had another's weights")
+    wanted = model.gain
+    swap = at_own_gate(lambda: functional_call(model, {"gain": X}, X))
+    expect(during(gate, swap(gate), lambda: model.gain)[1] is wanted, "it had another's weights")
 
 
 @scenario("shared_parameters", "another's weights")
@@ -196,6 +199,36 @@ def no_copy_beside_a_quiet_starter():
     worker = Worker(works_on_the_models_own_objects)
     worker.still.wait(TIMEOUT)  # which, unlike a join, the package does not see
     worker.result()
+
+
+@scenario("(alone)")
+def swapped_model_is_freed_at_once():
+    gc.disable()
+    model = nn.Linear(4, 4)
+    functional_call(model, {"bias": X[0]}, X)
+    alive = weakref.ref(model)
+    del model
+    return alive() is None
+
+
+@scenario("(alone)")
+def dynamo_traces_a_functional_call():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    swap = torch.compile(lambda x: functional_call(model, {"bias": x[0]}, x), backend="eager")
+    found = swap(X)
+    return str([found, torch._dynamo.utils.counters["stats"]["unique_graphs"]])
+
+
+@scenario("(alone)")
+def swaps_of_wrong_names_raise_what_torch_raises():
+    model, found = nn.Sequential(nn.Linear(4, 4)), []
+    for tensors in ({"1.bias": X}, {"0.bias": 1, "1.bias": X}, {"0.in_features": X}, {1: X}):
+        try:
+            functional_call(model, tensors, X)
+        except Exception as error:
+            found.append(repr(error))
+    return found, type(model[0].bias).__name__
 
 
 @scenario("(unharmed)")

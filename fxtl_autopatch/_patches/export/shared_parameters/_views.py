@@ -16,7 +16,7 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from operator import is_
 from typing import Any
 
@@ -117,20 +117,26 @@ class OwnSide(Side):
 
 
 class View:
+    """Its `sides` hide those of the `outer` views, which this thread was already in."""
+
     def __init__(self, model: Any, *, for_export: bool, copies_containers: bool) -> None:
         self.model, self.copies_containers = model, copies_containers
         self.outer: tuple[View, ...] = open_views.get()
         self.sides: dict[int, OwnSide] = {}
         self.split: Modules = {}  # the modules that it keeps split
+        self.keys_of_model: set[int] | None = None  # found when first needed
         self.hooked: set[type] = set()
         self.block = Block(open_views, (self, *self.outer))
         self.block.for_helpers = not for_export and all(v.block.for_helpers for v in self.outer)
 
-    @cached_property
-    def whole_model(self) -> Modules:
-        return all_modules(self.model)
+    def model_has(self, key: int) -> bool:
+        model = self.model
+        if self.keys_of_model is None:
+            self.keys_of_model = set(all_modules(model))
+        return key in self.keys_of_model
 
     def cover(self, modules: Modules) -> None:
+        """Split these modules, and take a side of each."""
         for kind in set(map(type, modules.values())):
             self.hooked.add(kind)
             shared_changes.hold((__name__, kind), self, partial(_dicts.hook_on, kind))
@@ -178,6 +184,8 @@ class View:
         with shared_changes.lock:
             self._end_sides(self.sides)
             self.block.close()
+            # A helper may keep the block for long, which must not keep the model.
+            self.keys_of_model, self.model, self.block.shared = set(), None, self.outer
             self.rejoin()
             shared_changes.release(self, self)
             for kind in self.hooked:
@@ -218,7 +226,7 @@ def assign(module: Any, name: str, value: Any = MISSING) -> bool:
     the model, as in `self.product = self.a.weight @ self.b.weight`, so the view covers that too."""
     key, views = id(module), open_views.get()
     for view in views:
-        if not any(key in each.sides for each in views) and key in view.whole_model:
+        if not any(key in each.sides for each in views) and view.model_has(key):
             with shared_changes.lock:
                 if view.block.is_open and key not in view.sides:
                     view.cover({key: module})
