@@ -8,13 +8,16 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import count
 
 import torch
 from patches.sharing import at_own_gate, idle_thread, scaled
 from torch import nn
 from torch.func import functional_call
 from torch.nn.utils import prune
+from torch.nn.utils.stateless import _reparametrize_module
 
 from fxtl_autopatch._patches.libraries.peft_requests.race import Layers, stop_at_own_gate
 from fxtl_autopatch._races.harness import (
@@ -153,7 +156,7 @@ def swap_ends_in_the_middle_of_a_newcomers_call():
     gates = Gate(), Gate()
 
     def first():
-        with torch.nn.utils.stateless._reparametrize_module(layer, {"weight_orig": X[:1]}):
+        with _reparametrize_module(layer, {"weight_orig": X[:1]}):
             gates[0].stop()
             layer(X)
 
@@ -162,6 +165,44 @@ def swap_ends_in_the_middle_of_a_newcomers_call():
     swapping.result()
     gates[1].opened.set()
     expect(same(calling.result(), wanted), "the call had another's weights")
+
+
+@scenario("shared_parameters", "another's weights")
+def helpers_swap_outlasts_its_starters():
+    model, gate = Layers(), Gate()
+    wanted = model(X)
+    with _reparametrize_module(model, scaled(model, 2)):
+        swap = at_own_gate(partial(functional_call, model, scaled(model, 3), X))
+        helper = start(swap(gate), gate)
+    gate.opened.set()
+    helper.result()
+    expect(same(model(X), wanted), "the model kept another's weights")
+
+
+@scenario("(fault)")
+def interrupt_at_any_call_of_a_view_leaves_the_model_whole():
+    """Torch's own code is not interrupted, for that can leave stand-ins behind on stock too."""
+
+    def interrupt(frame, event, argument):
+        code = frame.f_code
+        is_ours = code.co_filename.endswith("_views.py") and code.co_name.isidentifier()
+        if event == "call" and is_ours and next(calls) == place:
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    wanted, tensors, own = model(X), scaled(model, 2), objects_of(model)
+    for company in (idle_thread, busy_thread):
+        company()
+        for place in range(60):
+            calls = count()
+            with suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                functional_call(model, tensors, X)
+            sys.setprofile(None)
+            expect(same(model(X), wanted) and objects_of(model) == own, f"broken at call {place}")
+            expect("__getattribute__" not in vars(nn.Linear), f"a hook stayed at call {place}")
+        expect(next(calls) < place, "the last calls were never interrupted")
 
 
 def objects_of(model):

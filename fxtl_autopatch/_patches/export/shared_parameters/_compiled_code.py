@@ -1,6 +1,6 @@
-"""Compiled code reads and writes a module's installed `__dict__` directly, past the hook that leads each
-thread to its own. While a model has several, a guard would pass on another thread's values, and an
-assignment would land in that thread's dict. So both are built to go through the hook.
+"""Compiled code reads and writes a module's installed `__dict__` directly, past the hook that
+leads each thread to its own. While a module has several, a guard would pass on another thread's
+values, and an assignment would land in that thread's dict. So both are built to use the hook.
 
 Code may be compiled long before a second thread starts, so this is done in every compile. The
 bytecode names nothing of this package's, for torch may store it.

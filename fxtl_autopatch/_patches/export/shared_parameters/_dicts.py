@@ -27,7 +27,6 @@ class Side:
     """The dict that some threads see on a module."""
 
     was_used = False  # whether a thread on this side has read or written the module
-    has_ended = False
     is_lent = False  # whether a view has taken this side's dict, and left a copy in its place
 
     def __init__(self, module: Any, members: Members) -> None:
@@ -127,17 +126,17 @@ def hook_on(kind: type) -> shared_changes.Change:
     return shared_changes.assignment(kind, "__getattribute__", _hook(weakref.ref(kind), stock))
 
 
-def install(keys: Iterable[int]) -> list[int]:
+def install(keys: Iterable[int]) -> bool:
     """Install this thread's dicts on these split modules, for Dynamo reads past any hook as it
-    traces. While another thread compiles, they must keep that thread's. Returns those installed."""
+    traces. While another thread compiles, they must keep that thread's. Then it returns False."""
     with shared_changes.lock:
-        views, keys, may_install = open_views.get(), list(keys), not DYNAMO.is_held_elsewhere()
-        for key in keys:
+        views, may_install = open_views.get(), not DYNAMO.is_held_elsewhere()
+        for key in list(keys):
             installed_for.pop(key, None)
             if may_install:
                 side = side_of(key, views)
                 object.__setattr__(side.module, "__dict__", side.members)
-        return keys if may_install else []
+        return may_install
 
 
 def before_a_compile() -> None:

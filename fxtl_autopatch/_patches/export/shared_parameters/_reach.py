@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ Modules = dict[int, Any]  # by id
 TABLES = ("_parameters", "_buffers")
 
 
-def _references(members: dict[str, Any], name: str) -> int:
+def _references(members: Mapping[str, Any], name: str) -> int:
     return sys.getrefcount(members.get(name))
 
 
@@ -20,13 +20,12 @@ _UNSHARED = _references({"table": {}}, "table")  # for a table that only its mod
 
 
 def all_modules(model: Any) -> Modules:
-    """The model's modules, and those that they wrap without registering them:
-
-    self._parameters, self.run = layer._parameters, layer.forward
-    """
+    """The model's modules, and any whose tables they share without registering it, as in
+    `self._parameters, self.run = layer._parameters, layer.forward`."""
     found = {id(module): module for module in torch.nn.Module.modules(model)}
     for members in list(map(vars, found.values())):
         if shared := [name for name in TABLES if _references(members, name) > _UNSHARED]:
+            # The referents are a bound method's module, the items of a list, and so on.
             for held in (*members.values(), *gc.get_referents(*members.values())):
                 if issubclass(type(held), torch.nn.Module) and any(
                     vars(held).get(name) is members.get(name) for name in shared

@@ -61,9 +61,10 @@ class OwnSide(Side):
     """A view's side of one module. `copies` are by the id of the original, so that a table or a
     list that two modules share stays shared."""
 
+    has_ended = False
+
     def __init__(self, others: Side, copies: dict[int, Any], *, gets_copy: bool) -> None:
-        self.module, self.gets_copy = others.module, gets_copy
-        self.others: Any = others
+        self.module, self.others, self.gets_copy = others.module, others, gets_copy
         original, copy = others.members, others.members.copy()
         self.tables_before: dict[str, Members] = {}
         for name in TABLES:
@@ -85,8 +86,9 @@ class OwnSide(Side):
 
     def end(self) -> None:
         others, self.has_ended = self.others, True
-        while others.has_ended:  # a helper's view has outlasted its starter's
+        while isinstance(others, OwnSide) and others.has_ended:  # this helper outlasted its starter
             others = others.others
+            others.was_used = True
         if self.gets_copy or others.was_used:
             for name, before in self.tables_before.items():
                 self._merge(before, self.members[name], others.members[name])
@@ -123,7 +125,7 @@ class View:
         self.model, self.copies_containers = model, copies_containers
         self.outer: tuple[View, ...] = open_views.get()
         self.sides: dict[int, OwnSide] = {}
-        self.split: Modules = {}  # the modules that it keeps split
+        self.split: set[int] = set()  # the modules that it keeps split
         self.keys_of_model: set[int] | None = None  # found when first needed
         self.hooked: set[type] = set()
         self.block = Block(open_views, (self, *self.outer))
@@ -140,8 +142,8 @@ class View:
         for kind in set(map(type, modules.values())):
             self.hooked.add(kind)
             shared_changes.hold((__name__, kind), self, partial(_dicts.hook_on, kind))
-        self.split |= modules
         for key, module in modules.items():
+            self.split.add(key)
             if key not in common:
                 common[key] = Side(module, object.__getattribute__(module, "__dict__"))
             common[key].views.add(self)
@@ -149,7 +151,7 @@ class View:
         gets_copy = any(side.is_lent for side in others.values()) or others_use_torch()
         self._take_sides(others, gets_copy=gets_copy)
         if not gets_copy and others_use_torch():  # a thread has turned to torch this very moment
-            self._end_sides(others)
+            self._end_sides(list(others))
             self._take_sides(others, gets_copy=True)
 
     def _take_sides(self, others: dict[int, Side], *, gets_copy: bool) -> None:
@@ -161,8 +163,8 @@ class View:
             if not gets_copy:
                 other.was_used, other.is_lent, other.members = False, True, own.for_others
 
-    def _end_sides(self, keys: dict[int, Any]) -> None:
-        for key in list(keys):
+    def _end_sides(self, keys: list[int]) -> None:
+        for key in keys:
             self.sides[key].end()
             del self.sides[key]
 
@@ -176,13 +178,11 @@ class View:
                     installed_for.pop(key, None)
                     object.__setattr__(side.module, "__dict__", side.members)
                     del common[key]
-        if still_split := common.keys() & self.split:
-            _dicts.install(still_split)
-        self.split = {}
+        _dicts.install(common.keys() & self.split)
 
     def close(self) -> None:
         with shared_changes.lock:
-            self._end_sides(self.sides)
+            self._end_sides(list(self.sides))
             self.block.close()
             # A helper may keep the block for long, which must not keep the model.
             self.keys_of_model, self.model, self.block.shared = set(), None, self.outer
@@ -209,9 +209,9 @@ def opened(
         with shared_changes.lock:
             shared_changes.hold(view, view, lambda: (lambda: None, view.rejoin))
             view.cover(modules)
-            installed = _dicts.install(modules)
-            if _HAS_GIL:  # without which another dict can be installed in the middle of a read
-                installed_for.update(dict.fromkeys(installed, local.values))
+            # With no GIL, another thread could install its dict in the middle of a quick read.
+            if _dicts.install(modules) and _HAS_GIL:
+                installed_for.update(dict.fromkeys(modules, local.values))
         yield
     finally:
         try:
