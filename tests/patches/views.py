@@ -10,6 +10,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from inspect import CO_GENERATOR
 from itertools import count
 
 import torch
@@ -59,7 +60,7 @@ class Extractor(nn.Module):
 
 @scenario("(unharmed)")
 def export_sees_what_hooks_store():
-    if "2.5" <= torch.__version__ < "2.10":
+    if torch.__version__ < "2.10":
         raise Skip("this torch refuses a forward that stores tensors")
     for company in (idle_thread, busy_thread):
         company()
@@ -184,8 +185,9 @@ def interrupt_at_any_call_of_a_view_leaves_the_model_whole():
     """Torch's own code is not interrupted, for that can leave stand-ins behind on stock too."""
 
     def interrupt(frame, event, argument):
+        # Python 3.10 skips a generator's `finally` if a profiler raises as the generator resumes.
         code = frame.f_code
-        is_ours = code.co_filename.endswith("_views.py") and code.co_name.isidentifier()
+        is_ours = code.co_filename.endswith("_views.py") and not code.co_flags & CO_GENERATOR
         if event == "call" and is_ours and next(calls) == place:
             sys.setprofile(None)
             raise KeyboardInterrupt
