@@ -169,6 +169,24 @@ def swap_ends_in_the_middle_of_a_newcomers_call():
 
 
 @scenario("shared_parameters", "another's weights")
+def swap_begins_while_an_rnn_forgets_the_last_one():
+    """An RNN lists its weights, and then notes which ones it has listed."""
+
+    class Pausing(nn.LSTM):
+        def __setattr__(self, name, value):
+            if name == "_flat_weight_refs":
+                stop_at_own_gate()
+            super().__setattr__(name, value)
+
+    idle_thread()
+    layer, gate = Pausing(4, 4), Gate()
+    swap = partial(functional_call, layer, scaled(layer, 2), X)
+    wanted = swap()[0]
+    start(at_own_gate(lambda: layer(X))(gate))
+    expect(same(swap()[0], wanted), "the swap ran with another's weights")
+
+
+@scenario("shared_parameters", "another's weights")
 def helpers_swap_outlasts_its_starters():
     model, gate = Layers(), Gate()
     wanted = model(X)

@@ -89,7 +89,9 @@ class OwnSide(Side):
         while isinstance(others, OwnSide) and others.has_ended:  # this helper outlasted its starter
             others = others.others
             others.was_used = True
-        if self.gets_copy or others.was_used:
+        # An RNN must not be left with its list of stand-ins. The next call would mend that in two
+        # assignments, and a view that began between them would copy half of the repair.
+        if self.gets_copy or others.was_used or "_flat_weights" in self.before:
             for name, before in self.tables_before.items():
                 self._merge(before, self.members[name], others.members[name])
             for name in self._left_to(others):
