@@ -471,21 +471,38 @@ def cudnns_attention_follows_its_threads_seed():
 
 
 @scenario("random_streams", "another's seed")
-def accelerator_reads_and_replays_its_threads_stream():
-    def work():
-        state = random.get_rng_state(0).view(torch.int64).tolist()
-        seeds = [
-            state[0],
-            random.initial_seed(0),
-            random.get_rng_state_all()[1].view(torch.int64)[0],
-        ]
-        graph.replay()
-        return [*seeds, torch.cuda.default_generators[0].initial_seed()]
+def accelerator_reads_its_threads_stream():
+    def seeds():
+        states = random.get_rng_state(0), random.get_rng_state_all()[1]
+        return [random.initial_seed(0), *(int(state.view(torch.int64)[0]) for state in states)]
 
-    random, graph = need(torch.accelerator, "random"), torch.accelerator.Graph()
-    with torch.Stream(), graph:
+    random = need(torch.accelerator, "random")
+    expect(after_another_threads_seed(seeds) == [100] * 3, "it read another's seed")
+
+
+@scenario("random_streams", "another's seed")
+def accelerators_graph_replays_from_its_threads_stream():
+    """No tested build of torch has such graphs for CUDA yet, so a CUDAGraph does the C++ part."""
+
+    class OnCuda(need(torch._C, "_acceleratorGraph")):
+        def capture_begin(self, **options):
+            torch._C._CUDAGraph.capture_begin(inner, pool=None, capture_error_mode="global")
+
+        def replay(self):
+            torch._C._CUDAGraph.replay(inner)
+
+    def replay():
+        graph.replay()
+        return torch.cuda.default_generators[0].initial_seed()
+
+    kind = type("Graph", (torch.accelerator.Graph, OnCuda), {})
+    inner, graph = torch.cuda.CUDAGraph(), kind.__new__(kind)
+    graph.graph_pool = graph.capture_error_mode = None
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
         torch.rand(4, device="cuda:0")
-    expect(after_another_threads_seed(work) == [100] * 4, "it reached another's seed")
+        torch._C._CUDAGraph.capture_end(inner)
+    expect(after_another_threads_seed(replay) == 100, "a replay drew from another's seed")
 
 
 def _trainers(work):

@@ -1,10 +1,11 @@
 """The kinds of company in which a right program must give what it gives alone."""
 
+import inspect
 import threading
 
 import torch
 
-from fxtl_autopatch._races.harness import Worker, wait
+from fxtl_autopatch._races.harness import TIMEOUT, Worker, wait
 
 
 class Exporter(threading.Thread):
@@ -20,6 +21,15 @@ class Exporter(threading.Thread):
         self.first()
         self.settled.set()
         threading.Event().wait()
+
+
+def in_an_unjoined_thread(function):
+    """Waits for its end past the package's wrapper, as a program that polls would."""
+    worker = Worker(function)
+    inspect.unwrap(threading.Thread.join)(worker, TIMEOUT)
+    if worker.error:
+        raise worker.error
+    return worker.value
 
 
 def use_torch():

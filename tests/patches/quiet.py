@@ -30,16 +30,9 @@ from fxtl_autopatch._races.harness import (
 from fxtl_autopatch._races.libraries import library
 from fxtl_autopatch._races.work import X
 
-from .neighbours import Exporter
+from .neighbours import Exporter, in_an_unjoined_thread
 from .streams import draw
 from .turns import from_seed, interrupted_at, python_calls
-
-
-def in_an_unjoined_thread(function):
-    """Waits for its end past the package's wrapper, as a program that polls would."""
-    worker = Worker(function)
-    inspect.unwrap(threading.Thread.join)(worker, TIMEOUT)
-    return worker.value
 
 
 def in_an_untaken_task(pool, function):

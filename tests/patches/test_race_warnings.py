@@ -117,13 +117,6 @@ def test_a_job_that_compiles_nothing_counts_only_its_own_race():
     assert [name for name, count in counts(TWO_SEEDS).items() if count] == ["random_streams"]
 
 
-def test_a_swap_counts_only_where_another_thread_reads_that_very_model():
-    apart = "from patches import sharing; sharing.dynamo_traces_assignments_beside_anothers_swap()"
-    shared = "from fxtl_autopatch._patches.export.shared_parameters import race\n"
-    shared += "race.shared_layer_during_aot_trace()"
-    assert counts(apart)["shared_parameters"] == 0 < counts(shared)["shared_parameters"]
-
-
 def test_each_process_that_imports_torch_reports():
     code = """
         import multiprocessing

@@ -20,7 +20,7 @@ from fxtl_autopatch._patches import PATCHES
 from fxtl_autopatch._races.harness import SCENARIOS
 
 FILES = "tracing compiling switches export autograd seeds streams loading gpu alone interruptions"
-FILES += " sharing compiled_views dtypes rare libraries trials turns quiet limits company"
+FILES += " sharing compiled_views views dtypes rare libraries trials turns quiet limits company"
 EXTRA = [f"patches.{name}" for name in FILES.split()]
 for module in [*(f"{patch.package}.race" for patch in PATCHES.values()), *EXTRA]:
     importlib.import_module(module)

@@ -356,7 +356,7 @@ def class_is_unpickled_during_a_swap():
     expect(found[1] is wanted, "a bystander had another's weights")
 
 
-@scenario("(limit)", "undone|arity mismatch")
+@scenario("export_attributes", "undone|arity mismatch")
 def list_is_appended_to_by_a_call_that_began_before_an_export():
     if torch.__version__ < "2.5":
         raise Skip("this torch does not put attributes back")

@@ -29,7 +29,7 @@ STATE = {
     "generator_lock": "get_state",
     "global_settings": "guards",
     "graph_modules": "_use_lazy_graph_module_flag",
-    "shared_parameters": "parameters_and_buffers",
+    "shared_parameters": "untied_parameters_and_buffers",
     "stale_guards": "CheckFunctionManager",
     "dynamo_switches": "set_skip_guard_eval_unsafe",
     "default_dtype": "set_default_dtype",

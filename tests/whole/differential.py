@@ -8,6 +8,8 @@ For `--settings gpu`, start it through tests/gpus.py.
 """
 
 import argparse
+import asyncio
+import functools
 import hashlib
 import json
 import logging
@@ -27,6 +29,9 @@ import fxtl_autopatch
 
 TIMEOUT = 300
 SETTINGS = ("alone", "ticking", "inside", "busy", "pool", "instrumented", "device", "worker")
+# In these no two jobs ever overlap, so nothing may be imitated either.
+QUIET = ("idle pool", "to_thread", "unjoined")
+SETTINGS += QUIET
 
 # Every intended difference from stock that a program with one busy thread can see, and what keeps
 # it out of the comparison. docs/patches.md gives the reasons.
@@ -37,6 +42,9 @@ INTENDED = {
     "the nested-trace error has a note": "notes are not compared",
     "a strict export keeps what another live thread compiled": "the pool has one worker",
 }
+
+
+_idle_pool = ThreadPoolExecutor(1)  # it has no thread until it is given work
 
 
 def plain(value):
@@ -63,7 +71,7 @@ def program(number, setting):
     if setting == "device" and hasattr(torch.utils._config_module, "ContextVar"):
         left_out.append(steps.assign)
         blocks.remove("patch")
-    if setting == "warm pool":  # only the main thread's assignments are meant to reach a pool
+    if setting in ("warm pool", "unjoined"):  # only the main thread's assignments reach others
         left_out.append(steps.assign)
     usable = [step for step in steps.STEPS if step not in left_out]
     usable += [steps.checkpoint] * 15 * (setting == "device")
@@ -71,6 +79,9 @@ def program(number, setting):
     for _ in range(4):
         block = rng.choice(blocks) if rng.random() < 0.4 else None
         parts.append((block, [(rng.choice(usable), rng.random()) for _ in range(2)]))
+    if setting in QUIET:
+        newest = steps.STEPS[-4:][number % 4]
+        parts.append((None, [(newest, rng.random()), (steps.imitations_in_use, 0)]))
     return parts
 
 
@@ -110,6 +121,11 @@ def run_program(number, setting):
             return outer.submit(run_program, number, "warm pool").result(TIMEOUT)
     if setting in ("inside", "busy"):  # wholly inside one worker, or beside a user of torch
         return neighbours.SETTINGS[f"@{setting}"](lambda: run_program(number, "alone"))
+    if setting == "to_thread" and threading.current_thread() is threading.main_thread():
+        neighbours.use_torch()
+        return asyncio.run(asyncio.to_thread(run_program, number, setting))
+    if setting == "idle pool":
+        _idle_pool.submit(neighbours.use_torch).result(TIMEOUT)
     if setting in ("ticking", "instrumented"):
         threading.Thread(target=tick, daemon=True).start()
     if setting == "device":
@@ -130,9 +146,12 @@ def run_program(number, setting):
         for step, seed in part:
             if pool and step is steps.assign:
                 step(random.Random(seed))
-            arguments = step, seed, said
-            seen = pool.submit(observe, *arguments).result(TIMEOUT) if pool else observe(*arguments)
-            if step is steps.train_in_a_precision:
+            work = functools.partial(observe, step, seed, said)
+            if setting == "unjoined":
+                seen = neighbours.in_an_unjoined_thread(work)
+            else:
+                seen = pool.submit(work).result(TIMEOUT) if pool else work()
+            if step in (steps.train_in_a_precision, steps.build_from_numpy_scalars):
                 seen["warnings"] = [warning[:2] for warning in seen["warnings"]]
             log.append({"step": f"{step.__name__} {seed}", **seen})
 
@@ -227,7 +246,9 @@ def main():
     def patched_logs():
         if "gpu" in args.settings:  # these programs follow one another in one process
             return logs(jobs, FXTL_DISABLE="")
-        even, odd = ([job for job in jobs if job[0] % 2 == rest] for rest in (0, 1))
+        # With thread_seeds, a thread for each step would get other numbers.
+        odd = [job for job in jobs if job[0] % 2 and job[1] != "unjoined"]
+        even = [job for job in jobs if job not in odd]
         return logs(even, FXTL_DISABLE="") | logs(odd, FXTL_DISABLE="", FXTL_ENABLE="all")
 
     with ThreadPoolExecutor(2) as pool:

@@ -1,7 +1,9 @@
 """The steps from which differential.py makes programs. Each takes a seeded `random.Random` for its
 choices, and returns what a user could see."""
 
+import collections
 import contextlib
+import functools
 import importlib
 import io
 import math
@@ -17,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import cloudpickle
+import numpy
 import torch
 import torch.nn.functional as F
 from patches.dtypes import encoded
@@ -355,6 +358,74 @@ def derive_weights(rng):
     return swapped, graph, [type(value).__name__ for value in vars(model[0]).values()], model(x)
 
 
+def _keep(store, layer, inputs, output):
+    store["hidden"] = output
+
+
+def export_with_hooks(rng):
+    """A hook fills one of the model's containers, which the forward then reads."""
+
+    class Taps(Net):
+        def forward(self, x):
+            self.branch(x)
+            return self.taps["hidden"] * 2
+
+    net, x = Taps(), data(rng).detach()
+    net.taps = rng.choice([dict, collections.OrderedDict])()
+    net.linear.register_forward_hook(functools.partial(_keep, net.taps))
+    with torch.no_grad():
+        net(x)
+    return torch.export.export(net, (x,), strict=False).module()(x + 1), list(net.taps)
+
+
+def swap_shared_tables(rng):
+    class Transparent(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self._parameters, self.run = layer._parameters, layer.forward
+
+        def forward(self, x):
+            return self.run(x)
+
+    net = Transparent(nn.Linear(4, 4))
+    weights = {name: weight * 2 for name, weight in net.named_parameters()}
+    return run_backward(lambda x: torch.func.functional_call(net, weights, x), data(rng))
+
+
+def build_from_numpy_scalars(rng):
+    from lightning.pytorch.plugins import DoublePrecision, HalfPrecision
+
+    whole, half = numpy.prod([2, rng.choice([1, 3])]), numpy.float64(0.5)
+    with rng.choice([DoublePrecision, HalfPrecision])().module_init_context():
+        made = torch.Tensor(whole, 4).zero_(), torch.arange(3) * half, torch.full((whole,), half)
+    return [(tensor, tensor.dtype) for tensor in made]
+
+
+def backward_under_a_dtype(rng):
+    def noisy(t):
+        return (t * torch.rand(4) + torch.arange(4) / 7).sin()
+
+    before, reentrant = torch.get_default_dtype(), rng.random() < 0.5
+    torch.set_default_dtype(rng.choice([torch.float64, torch.bfloat16]))
+    try:
+        saving = lambda t: checkpointing.checkpoint(noisy, t, use_reentrant=reentrant)  # noqa: E731
+        return run_backward(saving, data(rng))
+    finally:
+        torch.set_default_dtype(before)
+
+
+def imitations_in_use(rng):
+    """Whether a swap works on a copy of the model's tables, and a Lightning step under a mode."""
+    from lightning.pytorch.plugins import DoublePrecision
+
+    net, seen = Net(), []
+    own = net.linear._parameters
+    net.linear.register_forward_hook(lambda layer, *_: seen.append(layer._parameters is not own))
+    torch.func.functional_call(net, {"linear.bias": torch.ones(4)}, data(rng))
+    with DoublePrecision().forward_context():
+        return any(seen), torch._C._len_torch_function_stack() > 0
+
+
 def train_in_a_precision(rng):
     """Builds a model and runs a step as Lightning does, with nn.Transformer's fast path."""
     from lightning.pytorch.plugins import DoublePrecision, HalfPrecision
@@ -504,6 +575,7 @@ STEPS = [
 STEPS += [swap_weights, forward_mode, mixed_precision, scope_a_dtype, choose_kernels, map_a_file]
 STEPS += [export_with_state, profile, with_mocks, interrupt, finalize, fork]
 STEPS += [derive_weights, train_in_a_precision, draft, pool_buffers, parallel_context]
+STEPS += [export_with_hooks, swap_shared_tables, build_from_numpy_scalars, backward_under_a_dtype]
 BLOCKS = {
     "force_eager": lambda: torch.compiler.set_stance("force_eager"),
     "fail_on_recompile": lambda: torch.compiler.set_stance("fail_on_recompile"),

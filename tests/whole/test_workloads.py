@@ -84,6 +84,7 @@ def test_differential(stand_in_built):
         "pool",
         "instrumented",
         "worker",
+        *("idle pool", "to_thread", "unjoined"),
         *["device"] * (TORCH >= (2, 6)),
     ]
     command = [ROOT / "tests/whole/differential.py", "--programs=4", "--settings", *settings]

@@ -1,15 +1,20 @@
-"""Finds the modules that a swap of tensors can change, so that a view need cover no others."""
+"""Finds the modules that a swap of tensors can change, so that a view need cover no others, and
+the lists and dicts that can be reached only through a module.
+"""
 
 import gc
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
 
 Modules = dict[int, Any]  # by id
 TABLES = ("_parameters", "_buffers")
+_CONTAINERS = (list, dict, OrderedDict, defaultdict, deque)
 
 
 def _references(members: Mapping[str, Any], name: str) -> int:
@@ -53,3 +58,37 @@ def modules_holding(accessor: Any, paths: Iterable[str]) -> Modules:
         else:
             return found
     return all_modules(accessor.module)
+
+
+@cache
+def _standard_names() -> frozenset[str]:
+    return frozenset(vars(torch.nn.Module()))
+
+
+def is_leaf(value: object) -> bool:
+    return type(value) not in _CONTAINERS
+
+
+def containers_in(members: dict[str, Any]) -> dict[str, Any]:
+    """The lists and dicts that the program has put on a module."""
+    found = {name: value for name, value in members.copy().items() if not is_leaf(value)}
+    return {name: value for name, value in found.items() if name not in _standard_names()}
+
+
+def unaliased_containers(dicts: list[dict[str, Any]]) -> set[int]:
+    """The ids of the containers in these modules' dicts to which, and into which, no other object
+    refers. A call that is under way is no object. `gc.freeze()` hides what would refer to them."""
+    found = [value for members in dicts for value in containers_in(members).values()]
+    outermost = {id(value): id(value) for value in found}  # for each, the one that it is inside
+    if not found or gc.get_freeze_count():
+        return set()
+    for value in found:
+        for inner in gc.get_referents(value):
+            if not is_leaf(inner) and id(inner) not in outermost:
+                outermost[id(inner)] = outermost[id(value)]
+                found.append(inner)
+    everything = tuple(found)
+    own = {id(found), id(everything), *map(id, dicts), *outermost}
+    holders = [holder for holder in gc.get_referrers(*everything) if id(holder) not in own]
+    aliased = {outermost.get(id(held)) for held in gc.get_referents(*holders)}
+    return set(outermost.values()) - aliased

@@ -6,21 +6,20 @@ own, and the other is a copy, with its own tables of parameters and buffers.
 
 The thread that opens the view keeps the module's own dict and tables, since hooks and wrappers may
 refer to them. It gets the copy only if another thread is using torch at that moment, for that
-thread may be halfway through `model.parameters()`. Even then it keeps the model's lists and dicts.
+thread may be halfway through `model.parameters()`. Even then it keeps each of the model's lists and
+dicts that a hook, a closure or any other object refers to.
 
 When the view ends, whatever has been left changed on either side is changed for everyone. Where
 both sides have changed one thing, the other threads' change stays.
 """
 
 import sys
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from operator import is_
 from typing import Any
 
-import torch
 from torch.utils import _pytree as pytree
 
 from fxtl_autopatch._state import shared_changes
@@ -30,9 +29,8 @@ from fxtl_autopatch._state.threads import local
 
 from . import _dicts
 from ._dicts import MISSING, Members, Side, common, installed_for, open_views, side_of
-from ._reach import TABLES, Modules, all_modules
+from ._reach import TABLES, Modules, all_modules, containers_in, is_leaf, unaliased_containers
 
-_CONTAINERS = (list, dict, OrderedDict, defaultdict, deque)
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
@@ -43,17 +41,8 @@ def _carry_over(before: Members, after: Members, onto: Members) -> None:
         onto.pop(name, None)
 
 
-@cache
-def _standard_names() -> frozenset[str]:
-    return frozenset(vars(torch.nn.Module()))
-
-
-def _is_leaf(value: object) -> bool:
-    return type(value) not in _CONTAINERS
-
-
 def _has_contents(container: Any, contents: Any) -> bool:
-    leaves, shape = pytree.tree_flatten(container, _is_leaf)
+    leaves, shape = pytree.tree_flatten(container, is_leaf)
     return shape == contents[1] and all(map(is_, leaves, contents[0]))
 
 
@@ -74,14 +63,19 @@ class OwnSide(Side):
         self.members, self.for_others = (copy, original) if gets_copy else (original, copy)
         self.before = self.for_others.copy()
         self.containers: dict[str, tuple[Any, Any]] = {}  # each original, and what it held
+        self.lent_copies: list[str] = []  # the containers of which this side has the copy
 
-    def copy_containers(self, copies: dict[int, Any]) -> None:
-        """Give the other threads copies of the module's lists and dicts."""
-        for name, value in list(self.before.items()):
-            if not _is_leaf(value) and name not in _standard_names():
-                contents = pytree.tree_flatten(value, _is_leaf)
+    def copy_containers(self, copies: dict[int, Any], unaliased: set[int]) -> None:
+        """Give the other threads copies of the module's lists and dicts. They keep those that are
+        `unaliased`, for one may be in the middle of `model.losses.append(step())`."""
+        for name, value in containers_in(self.before).items():
+            contents = pytree.tree_flatten(value, is_leaf)
+            copy = copies.setdefault(id(value), pytree.tree_unflatten(*contents))
+            if id(value) in unaliased:
+                self.members[name] = copy
+                self.lent_copies.append(name)
+            else:
                 self.containers[name] = value, contents
-                copy = copies.setdefault(id(value), pytree.tree_unflatten(*contents))
                 self.for_others[name] = self.before[name] = copy
 
     def end(self) -> None:
@@ -108,7 +102,7 @@ class OwnSide(Side):
 
     def _left_to(self, others: Side) -> Iterator[str]:
         """The names whose values the other threads keep, even if they have not assigned them."""
-        yield from TABLES if self.gets_copy else ()
+        yield from (*TABLES, *self.lent_copies) if self.gets_copy else ()
         # An RNN or a pruned layer derives these in each call, and a call may be under way.
         yield from ("_flat_weights", "_flat_weight_refs")
         yield from ["weight"] if self.before.get("_forward_pre_hooks") else ()
@@ -158,10 +152,12 @@ class View:
 
     def _take_sides(self, others: dict[int, Side], *, gets_copy: bool) -> None:
         copies: dict[int, Any] = {}
+        dicts = [side.members for side in others.values() if gets_copy and self.copies_containers]
+        unaliased = unaliased_containers(dicts)
         for key, other in others.items():
             self.sides[key] = own = OwnSide(other, copies, gets_copy=gets_copy)
             if self.copies_containers:
-                own.copy_containers(copies)
+                own.copy_containers(copies, unaliased)
             if not gets_copy:
                 other.was_used, other.is_lent, other.members = False, True, own.for_others
 
