@@ -14,9 +14,11 @@ from .._rewrite.functions import nested_code, reachable_functions
 
 _HOME = os.path.dirname(os.path.dirname(__file__))
 # Not `_races`, whose functions are there to be compiled.
-_FOLDERS = ("_patches", "_steps", "_streams", "_rewrite", "_runtime", "_state", "_torch")
+_FOLDERS = ("_steps", "_streams", "_rewrite", "_runtime", "_state", "_torch")
 # Dynamo traces the code in `_traced` as part of a caller, but does not compile it by itself.
-_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in (*_FOLDERS, "_traced"))
+_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in (*_FOLDERS, "_patches", "_traced"))
+# The same goes for a patch's `traced.py`. Its `race.py` is there to be compiled.
+_LEFT_TO_DYNAMO = ("traced.py", "race.py")
 
 _hidden: set[str] = set()
 
@@ -45,6 +47,7 @@ def hide_package() -> None:
     if "rules" not in _hidden and hasattr(rules, "_recompile_re") and "SKIP_DIRS" in vars(rules):
         _hidden.add("rules")
         rules.SKIP_DIRS.extend(os.path.join(_HOME, folder, "") for folder in _FOLDERS)
+        rules.SKIP_DIRS.extend(_paths_in_patches())
         rules._recompile_re()
     skip = _skipper(api)
     # This runs after each patched import, over thousands of names, and `in` is the quicker test.
@@ -56,6 +59,17 @@ def hide_package() -> None:
             for function in reachable_functions(module):
                 for code in nested_code(function.__code__):
                     skip(code)
+
+
+def _paths_in_patches() -> set[str]:
+    """Dynamo skips any path that begins with one that it is given, and knows no exceptions. So it
+    is given the files of the patches, with one entry for all in a folder that begin with "_"."""
+    return {
+        os.path.join(folder, "_" if name.startswith("_") else name)
+        for folder, _, names in os.walk(os.path.join(_HOME, "_patches"))
+        for name in names
+        if name.endswith(".py") and name not in _LEFT_TO_DYNAMO
+    }
 
 
 def _skipper(api: Any) -> Callable[[object], object]:

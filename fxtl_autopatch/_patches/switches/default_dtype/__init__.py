@@ -26,9 +26,10 @@ from fxtl_autopatch._state.jobs import Job
 from fxtl_autopatch._state.slots import RaceCount, Slot
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.dtype_readers import imitated, mode, seen
-from fxtl_autopatch._torch.own_dtype import imitate
-from fxtl_autopatch._traced.dtype_mode import real_default
+
+from ._imitating import imitate
+from ._readers import imitated, mode, seen
+from .traced import real_default
 
 PATCH = Patch("threads that set a default dtype getting each other's")
 

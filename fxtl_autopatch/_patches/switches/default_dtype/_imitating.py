@@ -1,7 +1,7 @@
 """Gives one thread a default dtype of its own, and leaves the one in C++ alone.
 
 A torch function mode on that thread's stack gives it the results of the other dtype.
-`dtype_readers.py` covers the places that no mode sees.
+`_readers.py` covers the places that no mode sees.
 """
 
 import functools
@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from .._state import helpers, shared_changes
-from .._state.jobs import Job
-from .._state.slots import Slot
-from .._traced.dtype_mode import Imitation
-from .dtype_readers import imitated, mode, prepare
+from fxtl_autopatch._state import helpers, shared_changes
+from fxtl_autopatch._state.jobs import Job
+from fxtl_autopatch._state.slots import Slot
+
+from ._readers import imitated, mode, prepare
+from .traced import Imitation
 
 _made_here = Slot(None)  # what ends the imitation, unless it is that of the thread that it helps
 

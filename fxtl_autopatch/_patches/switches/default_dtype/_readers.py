@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from .._state import shared_changes
-from .._state.namespaces import module_class
-from .._state.slots import Slot
-from .._traced.dtype_mode import FACTORIES, Imitation, finfo_for, getter_for, real_default
+from fxtl_autopatch._state import shared_changes
+from fxtl_autopatch._state.namespaces import module_class
+from fxtl_autopatch._state.slots import Slot
+
+from .traced import FACTORIES, Imitation, finfo_for, getter_for, real_default
 
 # These compare torch's functions by identity, or fill tables with them, so they get the real ones.
 _TABLE_MAKERS = (
