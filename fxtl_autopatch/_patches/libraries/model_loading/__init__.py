@@ -13,17 +13,19 @@ from types import ModuleType
 from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
-from fxtl_autopatch._rewrite.edits import locked, substitute
+from fxtl_autopatch._rewrite.edits import locked, prologue, substitute
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import Lock
 from fxtl_autopatch._state.namespaces import original, view_of
 from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import Local
+from fxtl_autopatch._steps.lightning import in_fabric, in_trainer
 from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("overlapping loads mixing dtypes and untying weights", needs=("default_dtype",))
 
 _DTYPE_SCOPES = ("transformers", "diffusers", "lightning", "lightning_fabric", "pytorch_lightning")
+_FABRIC_PRECISIONS = ("half", "double", "fsdp", "bitsandbytes", "transformer_engine")
 _class_swaps = Lock()
 _peft_marks = Local()
 _OWN_VIEW = substitute(
@@ -62,6 +64,26 @@ def dtype_scopes(target: Target) -> None:
     from fxtl_autopatch._patches.switches.default_dtype import LIBRARIES
 
     target.change(partial(LIBRARIES.update, _DTYPE_SCOPES), LIBRARIES.clear)
+
+
+_STEP_BEGINS = """
+if not torch.compiler.is_dynamo_compiling() and "mixed" not in self.precision:
+    _fxtl_step_begins()
+"""
+
+
+@PATCH.step(
+    *(m for kind in ("half", "double", "fsdp") for m in in_trainer(f"plugins.precision.{kind}")),
+    *(m for kind in _FABRIC_PRECISIONS for m in in_fabric(f"plugins.precision.{kind}")),
+)
+def lightning_steps(target: Target) -> None:
+    """These plugins set a default dtype around each step, unless they use autocast."""
+    from fxtl_autopatch._patches.switches.default_dtype import step_begins
+
+    for name, kind in list(vars(target.module).items()):
+        is_defined_here = isinstance(kind, type) and kind.__module__ == target.module.__name__
+        if is_defined_here and "forward_context" in vars(kind):
+            target.edit(f"{name}.forward_context", prologue(_STEP_BEGINS), step_begins=step_begins)
 
 
 @PATCH.step("transformers.modeling_utils")

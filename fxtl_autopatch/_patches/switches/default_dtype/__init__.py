@@ -8,15 +8,14 @@ It is imitated if another thread uses torch, and while a model is being built be
 Otherwise it is real, and a thread that turns to torch meanwhile imitates the dtype from before.
 """
 
-import sys
 import threading
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 
-from fxtl_autopatch._rewrite.edits import prologue
+from fxtl_autopatch._rewrite.edits import prologue, within
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import company
 from fxtl_autopatch._state.blocks import Block, Switch
@@ -27,7 +26,7 @@ from fxtl_autopatch._state.slots import RaceCount, Slot
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.patch import Patch
 
-from ._imitating import imitate
+from ._imitating import imitate, through_a_backward
 from ._readers import imitated, mode, seen
 from .traced import real_default
 
@@ -44,28 +43,33 @@ _kept_apart = RaceCount()
 class _Claim:
     """What a thread has set. A call that returns to `before` is taken for the end of a scope."""
 
+    job: Job
     before: Any
     came_first: bool  # if not, `before` may be another thread's dtype
     is_real: bool = False
     dtype: Any = None
+    imitation: Any = None  # the mode with which the job imitates `dtype`, weakly
 
 
 _claims: "WeakKeyDictionary[threading.Thread, _Claim]" = WeakKeyDictionary()
 _outside: Any = None  # the process's dtype once every scope has ended
 
 
-def _claims_of_others(own: threading.Thread) -> list[_Claim]:
+def _drop_ended_claims() -> None:
+    """A job that has ended has no claim, and a later call replaces its dtype, as on stock. That
+    goes for the later tasks of its worker too."""
     global _outside
-    found = []
-    for reference in _claims.keyrefs():
-        thread = reference()
-        if thread is None or thread is own or (claim := _claims.get(thread)) is None:
-            continue
-        if thread.is_alive():
-            found.append(claim)
-        elif _claims.pop(thread, None) and claim.is_real:  # it was meant for good
-            _outside = claim.dtype
-    return found
+    for thread, claim in _all_claims():
+        if claim.job.has_ended():
+            if claim.imitation is not None and (imitation := claim.imitation()) is not None:
+                imitation.dtype = None
+            if _claims.get(thread) is claim and _claims.pop(thread, None) and claim.is_real:
+                _outside = claim.dtype  # it was meant for good
+
+
+def _all_claims() -> list[tuple[threading.Thread, _Claim]]:
+    threads = filter(None, (reference() for reference in _claims.keyrefs()))
+    return [(thread, claim) for thread in threads if (claim := _claims.get(thread)) is not None]
 
 
 def _by_user(dtype: Any) -> Any:
@@ -73,14 +77,15 @@ def _by_user(dtype: Any) -> Any:
     job = current_job()
     if job.thread is None or _library_scope.get() is not None:
         return _by_torch(dtype)
+    _drop_ended_claims()
     if imitated() is not None and job.thread not in _claims:  # it works inside another's scope
         job.own[_LEFT_SET] = None if dtype == job.own.setdefault(_FOUND, seen()) else dtype
         return _by_torch(dtype)
     # The claim comes before the look at the others, so that two threads cannot miss each other.
-    new = _Claim(seen(), came_first=False)
+    new = _Claim(job, seen(), came_first=False)
     claim = _claims.setdefault(job.thread, new)
     claim.dtype, claim.is_real = dtype, True
-    others = _claims_of_others(job.thread)
+    others = [other for _, other in _all_claims() if other is not claim]
     if claim is new and not others:
         claim.came_first, _outside = True, real_default()
     ends = claim is not new and dtype == claim.before
@@ -90,7 +95,10 @@ def _by_user(dtype: Any) -> Any:
         if not claim.came_first:
             dtype = next(iter(in_use), _outside or dtype)
     claim.is_real = in_use <= {dtype}
+    if claim is new:
+        imitate(None)  # another thread may be switching off the mode of this worker's last task
     imitate(None if claim.is_real else dtype)
+    claim.imitation = None if claim.is_real else ref(mode.get())
     _kept_apart.races_prevented += not claim.is_real
     job.own[_LEFT_SET] = None if claim.is_real or ends else dtype
     return dtype if claim.is_real else None
@@ -104,7 +112,7 @@ class _LibraryScope:
         self.newcomers: list[Any] = []  # the modes with which they imitate `before`
         self._block: Block | None = None
         self.is_real = imitated() is None and not company.others_may_compute()
-        if imitated() is None and not self.is_real and _is_a_step():
+        if imitated() is None and not self.is_real and _step_is_next.get():
             # This comes before the look at the others, so that two threads cannot miss each other.
             self._block = _inside.open(value=self)
             self._block.for_helpers = True
@@ -123,25 +131,19 @@ class _LibraryScope:
 
 
 _library_scope = Slot(None)
+_step_is_next = Slot(False)
 _inside = Switch(None)  # the real scope that this thread has opened, or that it helps with
 
 
-def _is_a_step() -> bool:
-    """Lightning sets its dtype by the same calls to build a model and to run one. Only the name of
-    the calling function tells which it is."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(_PASS_CALLS_ON):
-        if frame.f_code.co_name in ("forward_context", "forward"):
-            return True
-        frame = frame.f_back
-    return False
-
-
-_PASS_CALLS_ON = ("fxtl_autopatch", "torch", "contextlib", "lightning", "pytorch_lightning")
+def step_begins() -> None:
+    """The next dtype that a library sets in this thread is for running a model. Lightning sets it
+    by the same calls to build one, so its precision plugins have to say which it is."""
+    _step_is_next.set(True)
 
 
 def _by_library(dtype: Any) -> Any:
     scope = _library_scope.get() or _LibraryScope()
+    _step_is_next.set(False)
     ends = dtype == scope.before
     _library_scope.set(None if ends else scope)
     if scope.is_real:
@@ -201,10 +203,12 @@ if not torch.compiler.is_dynamo_compiling() and d is not None:
 @PATCH.step("torch")
 def apply(target: Target) -> None:
     target.edit("set_default_dtype", prologue(_DECIDE), for_the_process=_for_the_process)
+    graph = target.other("torch.autograd.graph")
+    graph.edit("_engine_run_backward", within("_fxtl_own_dtype()"), own_dtype=through_a_backward)
     target.listen(_Follows())
     when = "while a thread imitates a default dtype"
     target.declare("torch.__class__", f"has properties for get_default_dtype and finfo {when}")
     target.declare("torch.overrides.__class__", f"has a property for has_torch_function {when}")
-    target.declare("torch.Tensor.__init__", f"is defined {when}")
+    target.declare("torch.Tensor.__new__", f"is defined {when}")
     target.declare("torch.ScriptFunction.__call__", f"is wrapped, as is ScriptMethod's, {when}")
     target.count(_kept_apart)

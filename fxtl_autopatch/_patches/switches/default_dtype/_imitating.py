@@ -7,7 +7,7 @@ A torch function mode on that thread's stack gives it the results of the other d
 import functools
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,10 +20,14 @@ from ._readers import imitated, mode, prepare
 from .traced import Imitation
 
 _made_here = Slot(None)  # what ends the imitation, unless it is that of the thread that it helps
+_inside_a_call = Slot(None)  # the mode that `_back_on_the_stack` has made
 
 
 def imitate(dtype: Any) -> None:
     """From now on this thread has that dtype. With None it has the process's again."""
+    if (inner := _inside_a_call.get()) is not None:
+        inner.dtype = dtype
+        return
     if _made_here.get() is None:
         if dtype is None and imitated() is None:
             return
@@ -38,7 +42,7 @@ def imitate(dtype: Any) -> None:
 
 
 def _begin() -> None:
-    _put_on_stack(imitation := Imitation())
+    _put_on_stack(imitation := Imitation(_call_custom_operator))
     shared_changes.hold(__name__, id(imitation), prepare)
     # The finalizer is for a thread that ends without putting its dtype back.
     release = weakref.finalize(imitation, shared_changes.release, __name__, id(imitation))
@@ -59,6 +63,47 @@ def _sharing(imitation: Any, helper: Job) -> Iterator[None]:
             if _made_here.get() is not None:
                 imitate(None)
             _put_on_stack(outer)
+
+
+def through_a_backward() -> AbstractContextManager[None]:
+    """For hooks and a checkpoint's recompute. The engine hands its caller's stack of modes to the
+    devices' threads, so they need nothing more."""
+    if imitated() is None or mode.get() in torch.overrides._get_current_function_mode_stack():
+        return nullcontext()
+    return _back_on_the_stack()
+
+
+def _call_custom_operator(operator: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """For a kernel that is written in Python. It goes straight to the dispatcher, for any other
+    call would come back to the mode."""
+    is_traced = torch._C._len_torch_dispatch_stack()  # no kernel runs then
+    if name not in torch.library._defs or is_traced or imitated() is None:
+        return operator(*args, **kwargs)
+    if torch._C._len_torch_function_stack():  # the default device's, which stock takes off too
+        with torch.overrides._pop_mode_temporarily():
+            return _call_custom_operator(operator, name, args, kwargs)
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        operator = getattr(operator, torch._C._jit_resolve_packet(name, *args, **kwargs))
+    with _back_on_the_stack():
+        return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
+
+
+@contextmanager
+def _back_on_the_stack() -> Iterator[None]:
+    """Torch takes a mode off the stack for the length of each call that it sees, so the program's
+    code that such a call runs would get the real dtype. This gives that code a mode of its own.
+
+    The engine puts the stack back as it was after each node. So when that code sets a dtype, the
+    mode must stay where it is, and only its dtype may change.
+    """
+    inner = Imitation(_call_custom_operator)
+    inner.dtype = before = imitated()
+    try:
+        with mode.set_to(inner), _inside_a_call.set_to(inner), inner:
+            yield
+    finally:
+        if inner.dtype != before:
+            imitate(inner.dtype)
 
 
 def _put_on_stack(imitation: Any) -> None:

@@ -15,7 +15,7 @@ from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.namespaces import module_class
 from fxtl_autopatch._state.slots import Slot
 
-from .traced import FACTORIES, Imitation, finfo_for, getter_for, real_default
+from .traced import FACTORIES, FROM_DATA, FROM_NUMBERS, Imitation, explanation, finfo_for, getter_for, real_default
 
 # These compare torch's functions by identity, or fill tables with them, so they get the real ones.
 _TABLE_MAKERS = (
@@ -75,20 +75,24 @@ def _overrides_class(base: Any) -> type:
     return module_class(base, {name: _own_function(name, _for_layers)})
 
 
-def _init(tensor: Any, *args: Any, **kwargs: Any) -> None:
-    """No mode sees `torch.Tensor(2, 3)` or `torch.Tensor([1.0])`."""
-    if type(tensor) is torch.Tensor and (dtype := imitated()) is not None:
-        first = args[0] if args else 0
-        if isinstance(first, int | torch.Size):
-            tensor.data = torch.empty_like(tensor, dtype=dtype)
-        elif not torch.is_tensor(first) and not torch.is_storage(first):
-            tensor.data = torch.tensor(first, dtype=dtype, device=tensor.device)
+def _new(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    """No mode sees `torch.Tensor(2, 3)` or `torch.Tensor([1.0])`. The method `new` takes the same
+    arguments, and has its tensor's dtype. `torch.Tensor(x)` is an alias, with the dtype of `x`."""
+    given = [*args, *kwargs.values()]
+    if imitated() is None or (len(given) == 1 and torch.is_tensor(given[0])):
+        return torch._C.TensorBase.__new__(kind, *args, **kwargs)
+    with torch._C.DisableTorchFunction():
+        device = torch._C.TensorBase.__new__(torch.Tensor).device
+        made = torch.empty(0, dtype=imitated(), device=device).new(*args, **kwargs)
+        return made if kind is torch.Tensor else torch.Tensor._make_subclass(kind, made)
 
 
 def _uses_the_default(block: Any) -> bool:
     """Whether this TorchScript graph makes a tensor without naming its dtype."""
     for node in block.nodes():
-        if node.kind().removeprefix("aten::") in FACTORIES:
+        name = node.kind().removeprefix("aten::")
+        has_floats = any("float" in str(value.type()) for value in node.inputs())
+        if name in FACTORIES or (has_floats and name in (*FROM_NUMBERS, *FROM_DATA)):
             names = [argument.name for argument in torch._C.parse_schema(node.schema()).arguments]
             if "dtype" in names and str(node.inputsAt(names.index("dtype")).type()) == "NoneType":
                 return True
@@ -100,11 +104,8 @@ def _uses_the_default(block: Any) -> bool:
 def _refusing(stock: Callable[..., Any]) -> Callable[..., Any]:
     def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
         if imitated() not in (None, real_default()) and _uses_the_default(script.inlined_graph):
-            raise RuntimeError(
-                f"fxtl_autopatch: this thread's default dtype is {imitated()}, but another "
-                f"thread's is {real_default()}, which TorchScript would use in {script.name}(). "
-                "Pass dtype= where that function makes a tensor."
-            )
+            trouble = f"which TorchScript would use in {script.name}()"
+            raise RuntimeError(explanation(imitated(), trouble))
         return stock(script, *args, **kwargs)
 
     return call
@@ -116,6 +117,6 @@ def prepare() -> shared_changes.Change:
     return shared_changes.together(
         assignment(torch, "__class__", _torch_class(torch.__class__)),
         assignment(overrides, "__class__", _overrides_class(overrides.__class__)),
-        assignment(torch.Tensor, "__init__", _init),
+        assignment(torch.Tensor, "__new__", staticmethod(_new)),
         *(assignment(kind, "__call__", _refusing(kind.__call__)) for kind in scripts),
     )
