@@ -1,5 +1,6 @@
 """A default dtype that is imitated must give what the real one gives."""
 
+import functools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from contextlib import suppress
 import numpy
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fxtl_autopatch._patches.switches.default_dtype.race import default_dtype
 from fxtl_autopatch._races.harness import (
@@ -22,6 +24,8 @@ from fxtl_autopatch._races.harness import (
     wait,
 )
 from fxtl_autopatch._races.work import inside
+
+from .autograd import on_devices
 
 EXPRESSIONS = """
 torch.empty(2).zero_(); torch.zeros(2); torch.ones(2, dtype=torch.float32); torch.eye(2)
@@ -136,6 +140,138 @@ for _dtype in (torch.bfloat16, torch.float64):
 scenario("default_dtype", "another's dtype", name="imitation_of_every_operator")(
     lambda: _imitation_is_exact(torch.float64, every_operator)
 )
+
+
+def numpy_scalars():
+    whole, found = torch.arange(1000, 1003), {}
+    for number in (numpy.float64(0.1), numpy.float32(0.1), numpy.int64(7)):
+        values = whole * number, whole / number, whole > number + 1000, whole.clamp(min=number)
+        found[repr(number)] = [(value.dtype, value.tolist()) for value in values]
+    sized = torch.Tensor(numpy.prod([2, 3]), 4), torch.Tensor(size=(2, 3)), torch.Tensor(whole)
+    return found | {"sizes": [(value.dtype, value.shape) for value in sized]}
+
+
+def constructors():
+    values = {
+        "csr": torch.sparse_csr_tensor([0, 1], [0], values=[0.1], size=(1, 1)).to_dense(),
+        "nested": torch.nested.nested_tensor([[0.1]])[0],
+        "jagged": torch.nested.nested_tensor([[0.1]], layout=torch.jagged).values(),
+        "buckets": torch.bucketize(1001.3, torch.arange(999, 1005)),
+        "list": torch._foreach_sqrt([torch.arange(3)])[0],
+    }
+    return {name: (value.dtype, value.tolist()) for name, value in values.items()}
+
+
+def backwards(device="cpu"):
+    """What each kind of code gets that a backward runs."""
+
+    def block(x):
+        with default_dtype(torch.float32):  # as in a layer that makes a table
+            made.append(torch.ones(1).dtype)
+        made.append(((torch.arange(3) / 7).tolist(), torch.get_default_dtype()))
+        return (x * torch.tensor([0.1] * 4).to(x.device)).sin()
+
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: block(gradient))
+
+    def hooked(x):
+        (y := x.clone()).register_hook(block)
+        return y
+
+    found = {}
+    for name, run in {
+        "reentrant": lambda x: checkpoint(block, x, use_reentrant=True),
+        "not reentrant": lambda x: checkpoint(block, x, use_reentrant=False),
+        "function": Custom.apply,
+        "hook": hooked,
+    }.items():
+        made, x = [], torch.ones(4, device=device, requires_grad=True)
+        run(run(x)).sum().backward()
+        if name != "reentrant":
+            made.append(torch.autograd.grad(run(x).sum(), x)[0].tolist())
+        found[name] = made, x.grad.tolist(), torch.ones(1).dtype
+    return found
+
+
+def compiled_forms():
+    """Dynamo traces the mode, and must get through each of its branches."""
+
+    def forms(whole, x):
+        return [
+            *(whole.sqrt(), 7 / whole, whole > 1000.5, whole * 0.1, whole.float(), whole + whole),
+            *(torch.where(whole > 1000, 0.1, 0.2), torch.full((2,), 0.1), torch.arange(3)),
+            *(torch.tensor([[1, 0.1]]), torch.tensor([1]), torch.as_tensor(x), torch.zeros(2, 3)),
+            *(torch.cat([whole, whole]), torch.isclose(whole, whole + 1), x.view(-1, 1).sum(0)),
+            *(torch.ops.aten.div.Tensor(whole, 3), torch.ops.aten.add(x, x), torch.trapezoid(x)),
+            *(torch.zeros(x.shape[0] + 1), whole / x.shape[0], nn.functional.relu(x)),
+        ]
+
+    found, arguments = {}, (torch.arange(1000, 1003), torch.ones(3))
+    for dynamic in (False, True):
+        torch._dynamo.reset()
+        run = torch.compile(forms, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+        found |= {(dynamic, n): (x.dtype, x.tolist()) for n, x in enumerate(run(*arguments))}
+    return found
+
+
+def compiled_backward():
+    def block(x):
+        return (x * (torch.arange(4) / 7) + torch.full((4,), 0.1) + torch.Tensor([0.1])).sin()
+
+    torch._dynamo.reset()
+    run, x = torch.compile(block, backend="aot_eager"), torch.ones(4, requires_grad=True)
+    checkpoint(run, x, use_reentrant=True).sum().backward()
+    return {"gradient": x.grad.tolist()}
+
+
+@functools.cache
+def _custom_operator():
+    @torch.library.custom_op("dtypes::add", mutates_args=())
+    def add(whole: torch.Tensor, scale: float = 2.0) -> torch.Tensor:
+        return whole / 7 + torch.ones(1) * scale
+
+    add.register_fake(lambda whole, scale=2.0: whole / 7)
+    return add
+
+
+def custom_operators():
+    add, whole = _custom_operator(), torch.arange(3)
+    with torch.device("cpu"):
+        values = [add(whole, scale=0.1)]
+    torch._dynamo.reset()
+    in_a_graph = torch.compile(lambda x: add(x) > 2.2, backend="aot_eager", fullgraph=True)
+    values += add(whole), torch.ops.dtypes.add(whole), in_a_graph(whole)
+    return {place: (value.dtype, value.tolist()) for place, value in enumerate(values)}
+
+
+_WORK = numpy_scalars, constructors, backwards, compiled_forms, compiled_backward, custom_operators
+for _work in _WORK:
+    for _dtype in (torch.bfloat16, torch.float64):
+        _name = f"{_work.__name__}_in_imitated_{str(_dtype)[6:]}"
+        scenario("default_dtype", "another's dtype", name=_name)(
+            functools.partial(_imitation_is_exact, _dtype, _work)
+        )
+
+
+@on_devices("default_dtype", "another's dtype")
+def imitation_reaches_device_threads(stand_in):
+    _imitation_is_exact(torch.float64, lambda: backwards(stand_in.DEVICES[1]))
+
+
+@scenario("(alone)")
+def finished_task_has_no_claim_on_the_dtype():
+    def made():
+        return torch.ones(1).dtype
+
+    found, pool, other = [], ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    pool.submit(torch.set_default_dtype, torch.float64).result(TIMEOUT)
+    other.submit(torch.set_default_dtype, torch.float16).result(TIMEOUT)
+    found += made(), torch._C.get_default_dtype(), pool.submit(made).result(TIMEOUT)
+    torch.set_default_dtype(torch.float32)
+    pool.submit(torch.set_default_dtype, torch.float64).result(TIMEOUT)
+    torch.set_default_dtype(torch.bfloat16)
+    return *found, made(), pool.submit(made).result(TIMEOUT)
 
 
 def _makes_ones():

@@ -27,7 +27,7 @@ from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.patch import Patch
 
 from ._imitating import imitate, through_a_backward
-from ._readers import imitated, mode, seen
+from ._readers import imitated, mode, seen, with_own_dtype
 from .traced import real_default
 
 PATCH = Patch("threads that set a default dtype getting each other's")
@@ -198,6 +198,10 @@ if not torch.compiler.is_dynamo_compiling() and d is not None:
     if (d := _fxtl_for_the_process(d)) is None:
         return
 """
+_OWN_PARTS = """
+if not torch.compiler.is_dynamo_compiling() and dtype is None and layout != torch.jagged:
+    tensor_list = _fxtl_with_own_dtype(tensor_list)
+"""
 
 
 @PATCH.step("torch")
@@ -205,9 +209,13 @@ def apply(target: Target) -> None:
     target.edit("set_default_dtype", prologue(_DECIDE), for_the_process=_for_the_process)
     graph = target.other("torch.autograd.graph")
     graph.edit("_engine_run_backward", within("_fxtl_own_dtype()"), own_dtype=through_a_backward)
+    nested = target.other("torch.nested")
+    nested.edit("nested_tensor", prologue(_OWN_PARTS), with_own_dtype=with_own_dtype)
     target.listen(_Follows())
     when = "while a thread imitates a default dtype"
-    target.declare("torch.__class__", f"has properties for get_default_dtype and finfo {when}")
+    target.declare(
+        "torch.__class__", f"has properties for get_default_dtype, finfo and range {when}"
+    )
     target.declare("torch.overrides.__class__", f"has a property for has_torch_function {when}")
     target.declare("torch.Tensor.__new__", f"is defined {when}")
     target.declare("torch.ScriptFunction.__call__", f"is wrapped, as is ScriptMethod's, {when}")

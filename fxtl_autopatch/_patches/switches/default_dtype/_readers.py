@@ -15,12 +15,23 @@ from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.namespaces import module_class
 from fxtl_autopatch._state.slots import Slot
 
-from .traced import FACTORIES, FROM_DATA, FROM_NUMBERS, Imitation, explanation, finfo_for, getter_for, real_default
+from .traced import (
+    FACTORIES,
+    FROM_DATA,
+    FROM_NUMBERS,
+    Imitation,
+    explanation,
+    finfo_for,
+    getter_for,
+    range_for,
+    real_default,
+)
 
 # These compare torch's functions by identity, or fill tables with them, so they get the real ones.
 _TABLE_MAKERS = (
     *("torch._dynamo.trace_rules", "torch._dynamo.variables.torch", "torch.overrides"),
     *("torch._dynamo.utils", "torch._dynamo.variables.builder", "torch._dynamo.variables.constant"),
+    "torch.jit._builtins",
 )
 
 mode = Slot(None)  # the Imitation that is on this thread's stack
@@ -65,7 +76,7 @@ def _for_layers(reader: str) -> Any:
 
 @functools.cache
 def _torch_class(base: Any) -> type:
-    makers = {"get_default_dtype": getter_for, "finfo": finfo_for}
+    makers = {"get_default_dtype": getter_for, "finfo": finfo_for, "range": range_for}
     return module_class(base, {n: _own_function(n, _for_the_dtype(m)) for n, m in makers.items()})
 
 
@@ -85,6 +96,13 @@ def _new(kind: Any, *args: Any, **kwargs: Any) -> Any:
         device = torch._C.TensorBase.__new__(torch.Tensor).device
         made = torch.empty(0, dtype=imitated(), device=device).new(*args, **kwargs)
         return made if kind is torch.Tensor else torch.Tensor._make_subclass(kind, made)
+
+
+def with_own_dtype(parts: Any) -> Any:
+    """No mode sees `nested_tensor` turn its parts into tensors, so this does that beforehand."""
+    if imitated() is None or type(parts) is not list:
+        return parts
+    return [part if torch.is_tensor(part) else torch.tensor(part, device="cpu") for part in parts]
 
 
 def _uses_the_default(block: Any) -> bool:

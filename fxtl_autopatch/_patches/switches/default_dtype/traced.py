@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 real_default = torch._C.get_default_dtype
-_finfo = torch.finfo
+_finfo, _range = torch.finfo, torch.range
 _C, _Overload, _Packet = torch._C, torch._ops.OpOverload, torch._ops.OpOverloadPacket
 
 # Every operator's name. Conversions such as `x.float()` and `x.to(y)` are not among them.
@@ -27,13 +27,16 @@ _OPERATORS |= {f"__{side}{name}__" for name in _ARITHMETIC.split() for side in (
 # These have the default dtype whatever they are given. Those that draw must run only once.
 _ALWAYS = """empty zeros ones rand randn eye empty_strided empty_permuted linspace logspace range
     scalar_tensor bartlett_window blackman_window hamming_window hann_window kaiser_window
-    fft_fftfreq fft_rfftfreq from_file _efficientzerotensor"""
+    fft_fftfreq fft_rfftfreq from_file _make_dep_token _efficientzerotensor"""
 FACTORIES = frozenset(_ALWAYS.split())
 # These have it if a number that they are given is not whole.
 FROM_NUMBERS = frozenset(["full", "arange"])
+_MAY_BE_COMPLEX = ("full", "linspace", "logspace")
 # These take a dtype from the data at this position.
-FROM_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "nested_tensor": 0, "sparse_coo_tensor": 1}
+FROM_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "sparse_coo_tensor": 1}
 FROM_DATA |= {f"sparse_{kind}_tensor": 2 for kind in ("compressed", "csr", "csc", "bsr", "bsc")}
+_BUILT_IN = frozenset(["torch._ops.aten"])
+_ALWAYS_DOUBLE = ("bincount", "float_power")
 # These compare whole numbers with a Python float in the default dtype, which no result shows.
 _ORDERS = "eq ne lt le gt ge not_equal less less_equal greater greater_equal"
 _IN_PLACE = {f"{name}_" for name in _ORDERS.split()}
@@ -59,9 +62,16 @@ def _like(dtype: Any, own: Any) -> Any:
     return _COMPLEX.get(own, torch.complex64) if dtype.is_complex else own
 
 
+def _is_numpys(value: Any) -> bool:
+    """Or a like array's. Dynamo cannot ask this of every value, and has made tensors of these."""
+    if torch.compiler.is_dynamo_compiling() or isinstance(value, torch.Tensor):
+        return False
+    return hasattr(value, "dtype")
+
+
 def _dtype_of(number: Any) -> Any:
     """To an operator, NumPy's scalars are plain numbers."""
-    kind = getattr(getattr(number, "dtype", None), "kind", "")
+    kind = getattr(number.dtype, "kind", "") if _is_numpys(number) else ""
     if isinstance(number, complex) or kind == "c":
         return torch.complex64
     if isinstance(number, (float, torch.SymFloat)) or kind == "f":
@@ -75,18 +85,18 @@ def _decides_the_dtype(value: Any) -> bool:
         return bool(not _is_whole(value.dtype) or value.is_quantized)
     if isinstance(value, (list, tuple)):
         return any(_decides_the_dtype(item) for item in value)
-    return isinstance(value, torch.dtype) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, torch.dtype) or (_is_numpys(value) and getattr(value, "ndim", 0) > 0)
 
 
 def _dtypes_in(data: Any, own: Any, found: Any) -> list[Any]:
     """The dtypes that `torch.tensor` sees in nested data, apart from those of whole numbers."""
-    if isinstance(data, torch.Tensor) or hasattr(data, "dtype"):
+    if isinstance(data, torch.Tensor) or _is_numpys(data):
         return [] if _is_whole(_dtype_of(data)) else [torch.as_tensor(data).dtype]
     if isinstance(data, (int, float, complex, torch.SymInt, torch.SymFloat)):
         return [] if _is_whole(_dtype_of(data)) else [_like(_dtype_of(data), own)]
     if not isinstance(data, Sequence):
         return [found]
-    plain = [own] if float in [type(item) for item in data] else []
+    plain = [own] if any(type(item) is float for item in data) else []
     others = [item for item in data if type(item) is not float and type(item) is not int]
     return plain + [dtype for item in others for dtype in _dtypes_in(item, own, found)]
 
@@ -120,7 +130,7 @@ class Imitation(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if own is None:
             return function(*args, **kwargs)
         packet = function.overloadpacket if isinstance(function, _Overload) else function
-        if isinstance(packet, _Packet) and not packet._qualified_op_name.startswith("aten::"):
+        if isinstance(packet, _Packet) and packet.__module__ not in _BUILT_IN:
             if torch.compiler.is_dynamo_compiling() or types:
                 return function(*args, **kwargs)
             return self.call_custom_operator(function, packet._qualified_op_name, args, kwargs)
@@ -151,7 +161,7 @@ def _call(function: Any, packet: Any, args: Any, kwargs: Any, own: Any) -> Any:
     name = packet.__name__
     operands = [*args, *[value for key, value in kwargs.items() if key != "out"]]
     is_a_factory = name in FACTORIES or name in FROM_NUMBERS
-    if kwargs.get("dtype") is not None or name == "bincount":  # its float64 is not the default
+    if kwargs.get("dtype") is not None or name in _ALWAYS_DOUBLE:
         return function(*args, **kwargs)
     if name in FROM_DATA:
         return _from_data(function, args, kwargs, FROM_DATA[name], own)
@@ -162,7 +172,9 @@ def _call(function: Any, packet: Any, args: Any, kwargs: Any, own: Any) -> Any:
     dtype = own if name in ("__rdiv__", "__rtruediv__") else _promoted([own, *asked])
     if is_a_factory or name == "normal":
         if kwargs.get("out") is None and (asked or name not in FROM_NUMBERS):
-            kwargs = {**kwargs, "dtype": dtype}
+            if name == "full" and dtype == torch.complex32:
+                dtype = torch.complex64
+            kwargs = {**kwargs, "dtype": dtype if name in _MAY_BE_COMPLEX else own}
         return function(*args, **kwargs)
     if name == "where" and asked:  # its first operand is the condition
         args = [_as_tensor(value, own, operands[0].device) for value in args]
@@ -171,7 +183,7 @@ def _call(function: Any, packet: Any, args: Any, kwargs: Any, own: Any) -> Any:
     if name in _COMPARISONS and asked:
         result = _with_first_cast(function, args, kwargs, dtype)
         return args[0].copy_(result) if name in _IN_PLACE else result
-    if name in _TOLERANT and [*args[2:4], kwargs.get("rtol"), kwargs.get("atol")].count(0) < 2:
+    if name in _TOLERANT and not _has_no_tolerance(*args, **kwargs):
         return function(*[tensor.to(own) for tensor in args[:2]], *args[2:], **kwargs)
     if _decides_the_dtype(kwargs.get("out")) and any(_holds_a_tensor(x) for x in operands):
         # Only a run without `out` shows whether the numbers are computed in the default dtype.
@@ -181,6 +193,12 @@ def _call(function: Any, packet: Any, args: Any, kwargs: Any, own: Any) -> Any:
             return _with_first_cast(function, args, kwargs, dtype)
         return function(*args, **kwargs)
     return _on_whole_numbers(function, args, kwargs, own, dtype)
+
+
+def _has_no_tolerance(
+    input: Any, other: Any, rtol: Any = 1, atol: Any = 1, *_: Any, **__: Any
+) -> Any:
+    return rtol == 0 and atol == 0
 
 
 def _in_the_real_dtype(function: Any, args: Any, kwargs: Any, own: Any) -> Any:
@@ -197,7 +215,7 @@ def _from_data(function: Any, args: Any, kwargs: Any, position: int, own: Any) -
     result = _in_the_real_dtype(function, args, kwargs, own)
     if _is_whole(result.dtype):
         return result
-    named = [kwargs[key] for key in ("data", "obj", "tensor_list", "list", "values") if key in kwargs]
+    named = [kwargs[key] for key in ("data", "obj", "values") if key in kwargs]
     data = args[position] if position < len(args) else named
     dtype = _promoted(_dtypes_in(data, own, result.dtype) or [own])
     return result if dtype == result.dtype else function(*args, **{**kwargs, "dtype": dtype})
@@ -210,7 +228,7 @@ def _on_whole_numbers(function: Any, args: Any, kwargs: Any, own: Any, dtype: An
     if _is_whole(found) or (found == own and not torch.compiler.is_dynamo_compiling()):
         return result
     again = _with_first_cast(function, args, kwargs, dtype)
-    # If the cast makes no difference, the operator has a dtype of its own, as `float_power` does.
+    # If the cast makes no difference, the operator has a dtype of its own, as `dequantize` does.
     return again if _dtype_in_result(again) == _like(found, own) else result
 
 
@@ -267,3 +285,15 @@ def finfo_for(dtype: Any, ask_this_thread: Callable[[], Any]) -> Callable[..., A
         return _finfo(get_default_dtype() if type is None else type)
 
     return finfo
+
+
+def range_for(dtype: Any, ask_this_thread: Callable[[], Any]) -> Callable[..., Any]:
+    """What `torch.range`, which no mode sees, is to a thread that imitates `dtype`."""
+    get_default_dtype = getter_for(dtype, ask_this_thread)
+
+    def range(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dtype") is None and kwargs.get("out") is None:
+            kwargs["dtype"] = get_default_dtype()
+        return _range(*args, **kwargs)
+
+    return range

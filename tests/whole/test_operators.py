@@ -1,0 +1,17 @@
+"""The imitated default dtype against torch's own list of operators."""
+
+import sys
+
+from helpers import ROOT, last_json, run
+
+
+def test_every_operator_is_exact_under_an_imitated_dtype_or_names_the_cause():
+    done = run(sys.executable, ROOT / "tests/whole/operators.py", "--samples=2")
+    found = last_json(done)
+    assert found["wrong"] == []
+    assert len(found["affected"]) > 150, "too few operators were seen to depend on the default"
+    assert {"ones", "sparse_csr_tensor", "nested_tensor", "Tensor", "div"} <= {*found["affected"]}
+    # Unless the process is in half precision, which many operators lack, next to nothing is refused.
+    assert {name for name, real in found["refused"] if real != "torch.bfloat16"} <= {"ldexp"}
+    # A real bfloat16 default has no complex dtype to give these.
+    assert {*found["accepted"]} <= {"tensor", "as_tensor", "asarray", "nested_tensor"}
