@@ -23,6 +23,7 @@ from fxtl_autopatch._races.harness import (
     start,
     wait,
 )
+from fxtl_autopatch._races.libraries import library
 from fxtl_autopatch._races.work import inside
 
 from .autograd import on_devices
@@ -272,6 +273,46 @@ def finished_task_has_no_claim_on_the_dtype():
     pool.submit(torch.set_default_dtype, torch.float64).result(TIMEOUT)
     torch.set_default_dtype(torch.bfloat16)
     return *found, made(), pool.submit(made).result(TIMEOUT)
+
+
+@scenario("default_dtype", "another's dtype")
+def dtype_that_a_hook_sets_outlasts_the_backward():
+    def work():
+        x = torch.ones(1, requires_grad=True)
+        x.register_hook(lambda _: torch.set_default_dtype(torch.float64))
+        x.sum().backward()
+        gate.stop()
+        return torch.ones(1).dtype
+
+    torch.set_default_dtype(torch.float32)
+    gate = Gate()
+    found = during(gate, work, lambda: torch.ones(1).dtype)
+    expect(found == (torch.float64, torch.float32), "a thread got another's dtype")
+
+
+@scenario("(fault)")
+def lightning_steps_beside_an_idle_pool_are_not_imitated():
+    """However the function that enters the step is named. The building of a model is imitated."""
+
+    def dtypes_in(context):
+        with context:
+            return torch._C.get_default_dtype(), torch.ones(1).dtype
+
+    def forward(plugin):
+        return dtypes_in(plugin.module_init_context())
+
+    pool = ThreadPoolExecutor(1)
+    pool.submit(lambda: nn.Linear(2, 2)(torch.ones(2))).result(TIMEOUT)
+    for package in ("lightning.pytorch", "lightning.fabric"):
+        plugins = library(f"{package}.plugins")
+        for plugin, dtype in (
+            (plugins.DoublePrecision(), torch.float64),
+            (plugins.HalfPrecision("bf16-true"), torch.bfloat16),
+            (plugins.FSDPPrecision("bf16-true"), torch.bfloat16),
+        ):
+            expect(dtypes_in(plugin.forward_context()) == (dtype, dtype), "a step was imitated")
+            plugins.FSDPPrecision("bf16-mixed").forward_context()
+            expect(forward(plugin) == (torch.float32, dtype), "a model was built in the real dtype")
 
 
 def _makes_ones():

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 
-from fxtl_autopatch._rewrite.edits import prologue, within
+from fxtl_autopatch._rewrite.edits import prologue, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import company
 from fxtl_autopatch._state.blocks import Block, Switch
@@ -26,7 +26,7 @@ from fxtl_autopatch._state.slots import RaceCount, Slot
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.patch import Patch
 
-from ._imitating import imitate, through_a_backward
+from ._imitating import after_a_backward, imitate, through_a_backward
 from ._readers import imitated, mode, seen, with_own_dtype
 from .traced import real_default
 
@@ -63,8 +63,9 @@ def _drop_ended_claims() -> None:
         if claim.job.has_ended():
             if claim.imitation is not None and (imitation := claim.imitation()) is not None:
                 imitation.dtype = None
-            if _claims.get(thread) is claim and _claims.pop(thread, None) and claim.is_real:
-                _outside = claim.dtype  # it was meant for good
+            if _claims.get(thread) is claim:
+                _claims.pop(thread, None)
+                _outside = claim.dtype if claim.is_real else _outside  # it was meant for good
 
 
 def _all_claims() -> list[tuple[threading.Thread, _Claim]]:
@@ -198,6 +199,14 @@ if not torch.compiler.is_dynamo_compiling() and d is not None:
     if (d := _fxtl_for_the_process(d)) is None:
         return
 """
+_IN_A_BACKWARD = """
+_fxtl_mode_before = _fxtl_dtype_mode.get()
+try:
+    with _fxtl_through_a_backward():
+        BODY
+finally:
+    _fxtl_after_a_backward(_fxtl_mode_before)
+"""
 _OWN_PARTS = """
 if not torch.compiler.is_dynamo_compiling() and dtype is None and layout != torch.jagged:
     tensor_list = _fxtl_with_own_dtype(tensor_list)
@@ -208,7 +217,13 @@ if not torch.compiler.is_dynamo_compiling() and dtype is None and layout != torc
 def apply(target: Target) -> None:
     target.edit("set_default_dtype", prologue(_DECIDE), for_the_process=_for_the_process)
     graph = target.other("torch.autograd.graph")
-    graph.edit("_engine_run_backward", within("_fxtl_own_dtype()"), own_dtype=through_a_backward)
+    graph.edit(
+        "_engine_run_backward",
+        wrap_body(_IN_A_BACKWARD),
+        dtype_mode=mode,
+        through_a_backward=through_a_backward,
+        after_a_backward=after_a_backward,
+    )
     nested = target.other("torch.nested")
     nested.edit("nested_tensor", prologue(_OWN_PARTS), with_own_dtype=with_own_dtype)
     target.listen(_Follows())

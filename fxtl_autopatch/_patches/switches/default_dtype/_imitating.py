@@ -73,6 +73,12 @@ def through_a_backward() -> AbstractContextManager[None]:
     return _back_on_the_stack()
 
 
+def after_a_backward(before: Any) -> None:
+    """The engine has put the stack back as it was, though a hook may have begun an imitation."""
+    if mode.get() is not before:
+        _put_on_stack(mode.get())
+
+
 def _call_custom_operator(operator: Any, name: str, args: Any, kwargs: Any) -> Any:
     """For a kernel that is written in Python. It goes straight to the dispatcher, for any other
     call would come back to the mode."""
