@@ -129,7 +129,7 @@ def _imitation_is_exact(dtype, evaluate=evaluate):
         key: (found.get(key), value) for key, value in wanted.items() if found.get(key) != value
     }
     expect(not wrong, f"the imitation differs: {wrong}")
-    expect("__new__" not in vars(torch.Tensor), "the imitation was left in place")
+    expect("__init__" not in vars(torch.Tensor), "the imitation was left in place")
 
 
 for _dtype in (torch.bfloat16, torch.float64):

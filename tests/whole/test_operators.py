@@ -2,7 +2,7 @@
 
 import sys
 
-from helpers import ROOT, last_json, run
+from helpers import ROOT, last_json, python, run
 
 
 def test_every_operator_is_exact_under_an_imitated_dtype_or_names_the_cause():
@@ -15,3 +15,20 @@ def test_every_operator_is_exact_under_an_imitated_dtype_or_names_the_cause():
     assert {name for name, real in found["refused"] if real != "torch.bfloat16"} <= {"ldexp"}
     # A real bfloat16 default has no complex dtype to give these.
     assert {*found["accepted"]} <= {"tensor", "as_tensor", "asarray", "nested_tensor"}
+
+
+def test_dynamo_can_be_imported_under_an_imitated_dtype():
+    """It fills tables with torch's functions, and must not keep those of the imitation."""
+    code = """
+        import torch
+        from fxtl_autopatch._patches.switches.default_dtype._imitating import imitate
+
+        def made():
+            named = torch.ones(1, dtype=torch.get_default_dtype())
+            return named, torch.range(0, 1), torch.Tensor(1)
+
+        for dtype in (torch.float64, None):
+            imitate(dtype)
+            print(*{x.dtype for x in torch.compile(made, backend="eager")()})
+    """
+    assert python(code).stdout.split() == ["torch.float64", "torch.float32"]

@@ -218,7 +218,9 @@ def _from_data(function: Any, args: Any, kwargs: Any, position: int, own: Any) -
     named = [kwargs[key] for key in ("data", "obj", "values") if key in kwargs]
     data = args[position] if position < len(args) else named
     dtype = _promoted(_dtypes_in(data, own, result.dtype) or [own])
-    return result if dtype == result.dtype else function(*args, **{**kwargs, "dtype": dtype})
+    if dtype == result.dtype and not torch.compiler.is_dynamo_compiling():
+        return result
+    return function(*args, **{**kwargs, "dtype": dtype})
 
 
 def _on_whole_numbers(function: Any, args: Any, kwargs: Any, own: Any, dtype: Any) -> Any:
