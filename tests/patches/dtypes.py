@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -129,7 +130,7 @@ def _imitation_is_exact(dtype, evaluate=evaluate):
         key: (found.get(key), value) for key, value in wanted.items() if found.get(key) != value
     }
     expect(not wrong, f"the imitation differs: {wrong}")
-    expect("__init__" not in vars(torch.Tensor), "the imitation was left in place")
+    expect("__new__" not in vars(torch.Tensor), "the imitation was left in place")
 
 
 for _dtype in (torch.bfloat16, torch.float64):
@@ -202,12 +203,20 @@ def compiled_forms():
         return [
             *(whole.sqrt(), 7 / whole, whole > 1000.5, whole * 0.1, whole.float(), whole + whole),
             *(torch.where(whole > 1000, 0.1, 0.2), torch.full((2,), 0.1), torch.arange(3)),
-            *(torch.tensor([[1, 0.1]]), torch.tensor([1]), torch.as_tensor(x), torch.zeros(2, 3)),
+            *(
+                torch.tensor([[1, fraction]]),
+                torch.tensor([1]),
+                torch.as_tensor(x),
+                torch.zeros(2, 3),
+            ),
             *(torch.cat([whole, whole]), torch.isclose(whole, whole + 1), x.view(-1, 1).sum(0)),
             *(torch.ops.aten.div.Tensor(whole, 3), torch.ops.aten.add(x, x), torch.trapezoid(x)),
             *(torch.zeros(x.shape[0] + 1), whole / x.shape[0], nn.functional.relu(x)),
         ]
 
+    # An older Dynamo does not show `torch.tensor` to a mode, as docs/limits.md says.
+    shown = getattr(torch._dynamo.variables.torch, "get_overridable_functions", None)
+    fraction = 0.1 if shown and torch.tensor in shown() else 1
     found, arguments = {}, (torch.arange(1000, 1003), torch.ones(3))
     for dynamic in (False, True):
         torch._dynamo.reset()
@@ -313,6 +322,25 @@ def lightning_steps_beside_an_idle_pool_are_not_imitated():
             expect(dtypes_in(plugin.forward_context()) == (dtype, dtype), "a step was imitated")
             plugins.FSDPPrecision("bf16-mixed").forward_context()
             expect(forward(plugin) == (torch.float32, dtype), "a model was built in the real dtype")
+
+
+@scenario("(fault)")
+def thread_that_ends_takes_its_mode_off_the_stack():
+    """If that is left to C++, it happens after the join, and may abort the process as it exits."""
+
+    def work():
+        torch.set_default_dtype(torch.float64)
+        (imitation,) = torch.overrides._get_current_function_mode_stack()
+        return weakref.ref(imitation, lambda _: dropped.append(threading.get_ident()))
+
+    torch.set_default_dtype(torch.float32)
+    sys.setswitchinterval(TIMEOUT)  # so that the thread cannot run again before the check
+    for _ in range(20):
+        dropped = []
+        threading.Thread.join(worker := Worker(work), TIMEOUT)
+        expect(dropped == [worker.ident], "the mode outlived its thread")
+        torch.set_default_dtype(torch.float16)
+        torch.set_default_dtype(torch.bfloat16)
 
 
 def _makes_ones():

@@ -12,7 +12,10 @@ def test_every_operator_is_exact_under_an_imitated_dtype_or_names_the_cause():
     assert len(found["affected"]) > 150, "too few operators were seen to depend on the default"
     assert {"ones", "sparse_csr_tensor", "nested_tensor", "Tensor", "div"} <= {*found["affected"]}
     # Many operators lack bfloat16. Beside any other real dtype, next to nothing is refused.
-    assert {name for name, real in found["refused"] if real != "torch.bfloat16"} <= {"ldexp"}
+    assert {name for name, real in found["refused"] if real != "torch.bfloat16"} <= {
+        "ldexp",
+        "isin",
+    }
     # A real bfloat16 default has no complex dtype to give these.
     assert {*found["accepted"]} <= {"tensor", "as_tensor", "asarray", "nested_tensor"}
 

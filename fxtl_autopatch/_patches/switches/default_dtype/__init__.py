@@ -232,6 +232,6 @@ def apply(target: Target) -> None:
         "torch.__class__", f"has properties for get_default_dtype, finfo and range {when}"
     )
     target.declare("torch.overrides.__class__", f"has a property for has_torch_function {when}")
-    target.declare("torch.Tensor.__init__", f"is defined {when}")
+    target.declare("torch.Tensor.__new__", f"is defined {when}")
     target.declare("torch.ScriptFunction.__call__", f"is wrapped, as is ScriptMethod's, {when}")
     target.count(_kept_apart)

@@ -5,6 +5,7 @@ A torch function mode on that thread's stack gives it the results of the other d
 """
 
 import functools
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,12 +16,14 @@ import torch
 from fxtl_autopatch._state import helpers, shared_changes
 from fxtl_autopatch._state.jobs import Job
 from fxtl_autopatch._state.slots import Slot
+from fxtl_autopatch._state.threads import Local, get_ident, this_thread
 
 from ._readers import imitated, mode, prepare
 from .traced import Imitation
 
 _made_here = Slot(None)  # what ends the imitation, unless it is that of the thread that it helps
 _inside_a_call = Slot(None)  # the mode that `_back_on_the_stack` has made
+_of_thread = Local()
 
 
 def imitate(dtype: Any) -> None:
@@ -41,7 +44,23 @@ def imitate(dtype: Any) -> None:
         release()
 
 
+class _AtThreadsEnd:
+    """Takes the mode off the stack of a thread that ends with it. C++ would drop the mode only
+    after `join` has returned, and abort the process if Python is shutting down by then."""
+
+    def __init__(self) -> None:
+        self.thread = get_ident()
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        # A forked child drops what the parent's other threads held.
+        if not is_finalizing() and get_ident() == self.thread:
+            _restack(None)
+
+
 def _begin() -> None:
+    # Python drops a foreign thread's locals whenever it returns to C++, and not at its end.
+    if this_thread() is not None and not hasattr(_of_thread, "end"):
+        _of_thread.end = _AtThreadsEnd()
     _put_on_stack(imitation := Imitation(_call_custom_operator))
     shared_changes.hold(__name__, id(imitation), prepare)
     # The finalizer is for a thread that ends without putting its dtype back.
@@ -113,6 +132,11 @@ def _back_on_the_stack() -> Iterator[None]:
 
 
 def _put_on_stack(imitation: Any) -> None:
+    _restack(imitation)
+    mode.set(imitation)
+
+
+def _restack(imitation: Any) -> None:
     """It goes under the modes of `with` blocks, which pop from the top, and over the default
     device's, which torch expects at the bottom."""
     modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
@@ -121,4 +145,3 @@ def _put_on_stack(imitation: Any) -> None:
         modes.insert(sum(type(other).__name__ == "DeviceContext" for other in modes[:1]), imitation)
     for other in modes:
         torch.overrides._push_mode(other)
-    mode.set(imitation)

@@ -33,6 +33,7 @@ _TABLE_MAKERS = (
     *("torch._dynamo.utils", "torch._dynamo.variables.builder", "torch._dynamo.variables.constant"),
     *("torch.jit._builtins", "torch.utils._device"),
 )
+_KEEP_NEW = ("torch._dynamo.polyfills.tensor", "torch.overrides")  # likewise, `Tensor.__new__`
 
 mode = Slot(None)  # the Imitation that is on this thread's stack
 
@@ -86,15 +87,24 @@ def _overrides_class(base: Any) -> type:
     return module_class(base, {name: _own_function(name, _for_layers)})
 
 
-def _init(tensor: Any, *args: Any, **kwargs: Any) -> None:
+def _new(kind: Any, *args: Any, **kwargs: Any) -> Any:
     """No mode sees `torch.Tensor(2, 3)` or `torch.Tensor([1.0])`. The method `new` takes the same
     arguments, and has its tensor's dtype. `torch.Tensor(x)` is an alias, with the dtype of `x`."""
-    kind, given = type(tensor), [*args, *kwargs.values()]
-    if imitated() is None or (len(given) == 1 and torch.is_tensor(given[0])):
-        return
-    if kind.__new__ is torch.Tensor.__new__ and kind.__init__ is _init:  # so they are torch's
-        with torch._C.DisableTorchFunction():
-            tensor.data = tensor.new_empty(0, dtype=imitated()).new(*args, **kwargs)
+    given = [*args, *kwargs.values()]
+    if len(given) == 1 and torch.is_tensor(given[0]):
+        return torch._C.TensorBase.__new__(kind, *args, **kwargs)
+    with torch._C.DisableTorchFunction():
+        made = torch.empty(0, dtype=imitated()).new(*args, **kwargs)
+        return made if kind is torch.Tensor else torch.Tensor._make_subclass(kind, made)
+
+
+class _OwnNew:
+    """Stands in for `Tensor.__new__`, and is torch's own to a thread that imitates nothing."""
+
+    def __get__(self, tensor: Any, kind: Any = None) -> Any:
+        if imitated() is None or sys._getframe(1).f_globals.get("__name__") in _KEEP_NEW:
+            return torch._C.TensorBase.__new__
+        return _new
 
 
 def with_own_dtype(parts: Any) -> Any:
@@ -134,6 +144,6 @@ def prepare() -> shared_changes.Change:
     return shared_changes.together(
         assignment(torch, "__class__", _torch_class(torch.__class__)),
         assignment(overrides, "__class__", _overrides_class(overrides.__class__)),
-        assignment(torch.Tensor, "__init__", _init),
+        assignment(torch.Tensor, "__new__", _OwnNew()),
         *(assignment(kind, "__call__", _refusing(kind.__call__)) for kind in scripts),
     )

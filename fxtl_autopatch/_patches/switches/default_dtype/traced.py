@@ -8,6 +8,7 @@ No result depends on what the real default is, for another thread may change tha
 Dynamo traces this file into compiled graphs, so it uses nothing else of this package.
 """
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -217,6 +218,10 @@ def _from_data(function: Any, args: Any, kwargs: Any, position: int, own: Any) -
         return result
     named = [kwargs[key] for key in ("data", "obj", "values") if key in kwargs]
     data = args[position] if position < len(args) else named
+    # Later versions of `asarray` take a buffer's dtype from its format, as this trial shows.
+    is_a_buffer = isinstance(data, (array, memoryview)) and function is torch.asarray
+    if is_a_buffer and _is_whole(function(array("b", bytes(8))).dtype):
+        return result
     dtype = _promoted(_dtypes_in(data, own, result.dtype) or [own])
     if dtype == result.dtype and not torch.compiler.is_dynamo_compiling():
         return result
