@@ -56,7 +56,7 @@ ROWS: tuple[tuple[str, str, str, str, str], ...] = (
     ('context_parallel', 'switches', "other threads' attention being spread over the ranks", 'torch.distributed.tensor.experimental._context_parallel._attention torch.distributed.tensor.experimental._attention', 'thread_tracking autograd_threads traced_imports'),
     ('cudagraph_override', 'switches', 'override_cudagraphs() applying to every thread', 'torch._dynamo.utils torch._dynamo.decorators', 'thread_tracking autograd_threads traced_imports'),
     ('ddp_marker', 'switches', "another thread's DDP cutting a graph into buckets", 'torch.nn.parallel.distributed', 'thread_tracking autograd_threads traced_imports'),
-    ('default_dtype', 'switches', "threads that set a default dtype getting each other's", 'torch', 'thread_tracking autograd_threads traced_imports'),
+    ('default_dtype', 'switches', "threads that set a default dtype getting each other's", 'torch torch._dynamo.variables.torch', 'thread_tracking autograd_threads traced_imports'),
     ('dispatch_modes', 'switches', "one thread's dispatch mode turning compiles off", 'torch.utils._python_dispatch', 'thread_tracking autograd_threads traced_imports'),
     ('dynamo_switches', 'switches', 'fullgraph=True or skipped guards reaching other calls', 'torch._dynamo.eval_frame', 'thread_tracking'),
     ('error_on_graph_break', 'switches', 'error_on_graph_break() applying to every thread', 'torch._dynamo.utils torch._dynamo.decorators', 'thread_tracking autograd_threads traced_imports'),

@@ -204,19 +204,17 @@ def compiled_forms():
             *(whole.sqrt(), 7 / whole, whole > 1000.5, whole * 0.1, whole.float(), whole + whole),
             *(torch.where(whole > 1000, 0.1, 0.2), torch.full((2,), 0.1), torch.arange(3)),
             *(
-                torch.tensor([[1, fraction]]),
+                torch.tensor([[1, 0.1]]),
                 torch.tensor([1]),
                 torch.as_tensor(x),
                 torch.zeros(2, 3),
             ),
             *(torch.cat([whole, whole]), torch.isclose(whole, whole + 1), x.view(-1, 1).sum(0)),
             *(torch.ops.aten.div.Tensor(whole, 3), torch.ops.aten.add(x, x), torch.trapezoid(x)),
+            *(torch.eye(2), torch.arange(0, 1, 0.25), torch.linspace(0, 1, 5), torch.rand(2) * 0),
             *(torch.zeros(x.shape[0] + 1), whole / x.shape[0], nn.functional.relu(x)),
         ]
 
-    # An older Dynamo does not show `torch.tensor` to a mode, as docs/limits.md says.
-    shown = getattr(torch._dynamo.variables.torch, "get_overridable_functions", None)
-    fraction = 0.1 if shown and torch.tensor in shown() else 1
     found, arguments = {}, (torch.arange(1000, 1003), torch.ones(3))
     for dynamic in (False, True):
         torch._dynamo.reset()

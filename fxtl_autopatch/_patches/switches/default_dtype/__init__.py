@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 
-from fxtl_autopatch._rewrite.edits import prologue, wrap_body
+from fxtl_autopatch._rewrite.edits import prologue, substitute, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import company
 from fxtl_autopatch._state.blocks import Block, Switch
@@ -27,7 +27,7 @@ from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.patch import Patch
 
 from ._imitating import after_a_backward, imitate, through_a_backward
-from ._readers import imitated, mode, seen, with_own_dtype
+from ._readers import imitated, mode, seen, with_factories, with_own_dtype
 from .traced import real_default
 
 PATCH = Patch("threads that set a default dtype getting each other's")
@@ -235,3 +235,12 @@ def apply(target: Target) -> None:
     target.declare("torch.Tensor.__new__", f"is defined {when}")
     target.declare("torch.ScriptFunction.__call__", f"is wrapped, as is ScriptMethod's, {when}")
     target.count(_kept_apart)
+
+
+@PATCH.step("torch._dynamo.variables.torch")
+def compiled_factories(target: Target) -> None:
+    """A Dynamo that has no such list leaves modes to the run of the graph."""
+    if target.source.mentions("def get_overridable_functions"):
+        edit = substitute("get_overridable_functions()", by="_fxtl_with_factories(HERE)")
+        path = "TorchInGraphFunctionVariable.torch_function_override_enabled"
+        target.edit(path, edit, with_factories=with_factories)

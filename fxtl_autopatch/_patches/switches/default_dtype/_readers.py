@@ -114,6 +114,15 @@ def with_own_dtype(parts: Any) -> Any:
     return [part if torch.is_tensor(part) else torch.tensor(part, device="cpu") for part in parts]
 
 
+def with_factories(shown: set[Any]) -> set[Any]:
+    """The functions that Dynamo shows to a mode. Torch 2.11 leaves out most of the factories."""
+    if imitated() is None:
+        return shown
+    from torch.utils._device import _device_constructors
+
+    return shown | {*_device_constructors()}
+
+
 def _uses_the_default(block: Any) -> bool:
     """Whether this TorchScript graph makes a tensor without naming its dtype."""
     for node in block.nodes():
