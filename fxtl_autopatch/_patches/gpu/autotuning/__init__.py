@@ -1,16 +1,21 @@
 """Two threads' first launches of one kernel crash. Inductor's and Triton's tuners pick a kernel's
-configuration at that launch.
+configuration at that launch. A compile also times kernels by the clock of the current GPU, which
+may be another thread's.
 
 Inductor's unloads the kernels that lost, while another thread may be timing them. Now threads take
-turns at a tuner until it has chosen. Triton's keeps a launch's arguments, and the copies from which
+turns at a tuner until it has chosen, and a compile beside other threads uses its own graph's GPU.
+Triton's tuner keeps a launch's arguments, and the copies from which
 it restores them, on itself, where another thread's launch replaces them. Now each has its own.
 """
 
 from collections.abc import Callable
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from fxtl_autopatch._rewrite.edits import holding, require, wrap_body
+from fxtl_autopatch._rewrite.edits import holding, require, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import local
@@ -38,6 +43,26 @@ def inductor(target: Target) -> None:
     edits = require("self.launchers"), wrap_body(_FIRST_LAUNCH_ALONE)
     target.edit("CachingAutotuner.run", *edits, lock_of=lock_of, waits=waits)
     target.count(waits)
+
+
+def _on_its_gpu(module: Any) -> AbstractContextManager[object]:
+    """The graph is traced by now, so a bare `cuda` in it has become the current GPU's number."""
+    torch = sys.modules["torch"]  # Triton's step must not import it
+    if not (torch.cuda.is_initialized() and others_may_compute()):
+        return nullcontext()
+    graphs = [inner.graph for inner in module.modules() if isinstance(inner, torch.fx.GraphModule)]
+    values = (node.meta.get("val") for graph in graphs for node in graph.nodes)
+    gpus = {v.device.index for v in values if isinstance(v, torch.Tensor) and v.is_cuda}
+    if len(gpus) != 1 or (gpu := gpus.pop()) not in range(torch.cuda.device_count()):
+        return nullcontext()
+    return torch.cuda.device(gpu)  # type: ignore[no-any-return]
+
+
+@PATCH.step("torch._inductor.compile_fx")
+def benchmarks(target: Target) -> None:
+    """The first pads matmuls if that proves quicker, and the second chooses among kernels."""
+    for name in ("_recursive_joint_graph_passes", "fx_codegen_and_compile"):
+        target.edit(name, within("_fxtl_on_its_gpu(gm)"), on_its_gpu=_on_its_gpu)
 
 
 def _own(name: str, when_idle: Callable[[], Any]) -> property:

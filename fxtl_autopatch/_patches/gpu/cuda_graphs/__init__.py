@@ -1,9 +1,10 @@
-"""One thread's step overwrites the outputs of another's CUDA graphs, and captures that overlap
-fail.
+"""Under `mode="reduce-overhead"`, one thread's call or step overwrites another's outputs, and a
+warm-up frees memory that another's CUDA graph holds.
 
-The step marks and the count of compiled calls are process-wide, so one thread's step lets another's
-graphs overwrite outputs that are still in use, even on another GPU. Now each thread has its own
-marks and count, and captures take turns. A capture runs on the GPU of its thread's first capture,
+Threads share a function's graphs, whose outputs are always at the same addresses. The step marks
+and the count of compiled calls are process-wide too, so one thread's step lets another's graphs
+overwrite outputs that are still in use, even on another GPU. Now each thread has its own graphs,
+marks and count, and warm-ups take turns. A capture runs on the GPU of its thread's first capture,
 and each GPU has its own stream for that.
 """
 
@@ -17,11 +18,13 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._errors import NotNeeded
-from fxtl_autopatch._rewrite.edits import locked, prologue, require, substitute, surround, within
+from fxtl_autopatch._rewrite.edits import locked, prologue, require, substitute, surround, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.locks import Lock
+from fxtl_autopatch._rewrite.recompile import Edit
 from fxtl_autopatch._state.threads import current_job, local, owner
 from fxtl_autopatch._steps.patch import Patch
+
+from . import _turns
 
 PATCH = Patch("a step overwriting another thread's graph outputs")
 
@@ -30,7 +33,6 @@ _numbers = itertools.count(1)
 _GENERATION = "generation of CUDA graphs"  # a key in each thread's values
 _FIRST_CAPTURE = "GPU of the first capture"  # another
 _marks: "weakref.WeakKeyDictionary[threading.Thread, int]" = weakref.WeakKeyDictionary()
-_captures = Lock()
 _trees_loaded: list[bool] = []  # until then, compiled calls need not be counted
 
 
@@ -50,8 +52,40 @@ def _generation() -> int:
     return local.values.get(_GENERATION, 0)  # type: ignore[no-any-return]
 
 
+class _PerCaller:
+    """A thread-local whose value autograd's threads share with the thread that called backward.
+    They serve every caller on their GPU, so even torch's own thread-local is shared there."""
+
+    def __init__(self) -> None:
+        self._by_thread: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def table(self) -> dict[object, Any]:
+        return self._by_thread.setdefault(owner() or current_job(), {})  # type: ignore[no-any-return]
+
+    @property
+    def compiled_fn(self) -> Any:
+        return self.table().get(None)
+
+    @compiled_fn.setter
+    def compiled_fn(self, function: Any) -> None:
+        self.table()[None] = function
+
+
 @PATCH.step("torch._inductor.cudagraph_trees")
 def trees(target: Target) -> None:
+    _own_steps(target)
+    _warm_ups(target)
+    by_shape = surround("fn_cache: ... = ...", by="fn_cache = _fxtl_PerCaller()")
+    own = substitute("fn_cache", by="HERE.table()")
+    target.edit("cudagraphify_impl", _new_calls(own), _new_calls(by_shape), PerCaller=_PerCaller)
+
+
+def _new_calls(edit: Edit) -> Edit:
+    """The functions that were compiled before the patch came keep what they have."""
+    return edit._replace(reaches_closures=False)
+
+
+def _own_steps(target: Target) -> None:
     target.provide(mark_step=_mark_step, step=_step, marks=_marks, generation=_generation)
     step = substitute("MarkStepBox.mark_step_counter", by="_fxtl_step()")
     generation = substitute("GenerationTracker.generation", by="_fxtl_generation()")
@@ -60,13 +94,23 @@ def trees(target: Target) -> None:
     target.edit("CUDAGraphTreeManager.user_invoked_mark_step", step)
     forget = surround("MarkStepBox.mark_step_counter = 0", by="BODY\n_fxtl_marks.clear()")
     target.edit("reset_cudagraph_trees", forget)
-    if not target.has("graph_capture_lock"):
-        for name in ("__init__", "run_eager", "record_function"):
-            target.edit(
-                f"CUDAGraphTreeManager.{name}", locked("_fxtl_captures"), captures=_captures
-            )
     target.change(lambda: _trees_loaded.append(True), _trees_loaded.clear)
-    target.count(_captures)
+
+
+def _warm_ups(target: Target) -> None:
+    target.provide(turns=_turns.WARM_UPS, at_work_on=_turns.at_work_on)
+    turn = locked("_fxtl_turns")
+    # Torch's own lock must always be taken first, and `__init__` takes it inside.
+    first = [turn] * (not target.has("graph_capture_lock"))
+    target.edit("CUDAGraphTreeManager.__init__", within("_fxtl_at_work_on(device_index)"), *first)
+    at_work = within("_fxtl_at_work_on(self.device_index)")
+    for name in ("run_eager", "record_function"):
+        target.edit(f"CUDAGraphTreeManager.{name}", at_work, turn)
+    if target.has("clear_cublas_manager"):  # newer versions keep no workspaces
+        keeping = substitute("clear_cublas_manager()", by="_fxtl_workspaces(self.stream, HERE)")
+        for name in ("CUDAWarmupNode.run", "CUDAGraphNode._record"):
+            target.edit(name, keeping, workspaces=_turns.workspaces)
+    target.count(_turns.WARM_UPS)
 
 
 def _on_gpu_of(inputs: list[Any]) -> AbstractContextManager[object]:
@@ -76,9 +120,21 @@ def _on_gpu_of(inputs: list[Any]) -> AbstractContextManager[object]:
 
 
 @PATCH.step("torch._inductor.compile_fx")
-def without_trees(target: Target) -> None:
-    edits = within("_fxtl_on_gpu_of(inputs)"), locked("_fxtl_captures")
-    target.edit("cudagraphify_impl", *edits, captures=_captures, on_gpu_of=_on_gpu_of)
+def functions(target: Target) -> None:
+    without_trees = within("_fxtl_on_gpu_of(inputs)"), locked("_fxtl_turns")
+    target.edit("cudagraphify_impl", *without_trees, turns=_turns.WARM_UPS, on_gpu_of=_on_gpu_of)
+    if target.source.mentions("nonlocal compiled_fn"):
+        edits = [
+            prologue("_fxtl_own = _fxtl_PerCaller()"),
+            surround("nonlocal compiled_fn", by="compiled_fn = _fxtl_own.compiled_fn"),
+            surround("compiled_fn = cudagraphify_fn()", by="BODY\n_fxtl_own.compiled_fn = compiled_fn"),
+        ]
+    else:
+        edits = [
+            require("getattr(..., 'compiled_fn', None)"),
+            substitute("threading.local()", by="_fxtl_PerCaller()"),
+        ]
+    target.edit("cudagraphify", *map(_new_calls, edits), PerCaller=_PerCaller)
 
 
 @PATCH.step("torch._dynamo.mutation_guard", "torch._dynamo.eval_frame")
@@ -96,6 +152,9 @@ def compiled_calls(target: Target) -> None:
 def capture_stream(target: Target) -> None:
     edit = prologue("stream = stream or _fxtl_stream_here(self.default_capture_stream)")
     target.edit("graph.__init__", require("stream"), edit, stream_here=_stream_here)
+    if torch._C._has_cuda and target.version < (2, 16):
+        noting = wrap_body("BODY", returning="_fxtl_note_graph(HERE)")
+        target.edit("CUDAGraph.__new__", noting, note_graph=_turns.note_graph)
 
 
 def _stream_here(default: Any) -> Any:

@@ -1,0 +1,102 @@
+"""`nn.DataParallel` of a compiled model raises and empties that model, or runs the first GPU's
+weights in every thread. A compiled `DataParallel` silently runs its replicas eagerly.
+
+A replica is a shallow copy, whose compiled functions are still bound to the original. And Dynamo is
+switched on only in the calling thread, not in those that run the replicas. Now each replica runs
+compiled code on its own weights, in whichever order the model was compiled and wrapped.
+"""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from fxtl_autopatch._rewrite.edits import prologue, substitute, surround
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._steps.patch import Patch
+
+PATCH = Patch("DataParallel breaking a compiled model, or running it eagerly", needs=())
+
+# What `torch.compile` made, with its backend and options, by the id of its callback.
+_compilers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def _dynamo() -> Any:
+    return sys.modules["torch._dynamo.eval_frame"]
+
+
+def _to_copy(module: Any) -> Any:
+    """`torch.compile(model)` passes every assignment on to the model, so its replicas are built as
+    plain modules."""
+    if not isinstance(module, _dynamo().OptimizedModule):
+        return module
+    plain = torch.nn.Module.__new__(torch.nn.Module)
+    vars(plain).update(vars(module))
+    return plain
+
+
+def _compiled_method(value: object) -> tuple[Any, MethodType] | None:
+    """If this is `torch.compile(a bound method)`, the compiler and the method."""
+    if type(value) is not FunctionType or value.__globals__ is not vars(_dynamo()):
+        return None
+    method: Any = getattr(value, "_torchdynamo_orig_callable", None)
+    if getattr(method, "__globals__", None) is vars(_dynamo().external_utils):
+        method = getattr(method, "__wrapped__", None)  # Dynamo gives torch's own a frame to compile
+    cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+    if type(method) is not MethodType or "self" not in cells:
+        return None
+    return cells["self"].cell_contents, method
+
+
+def _bind(originals: list[Any], copies: list[list[Any]]) -> None:
+    """Lead what is compiled to the replicas. `copies` has a list like `originals` for each GPU."""
+    positions = {id(module): position for position, module in enumerate(originals)}
+    for position, module in reversed(list(enumerate(originals))):
+        if isinstance(module, _dynamo().OptimizedModule):
+            for replicas in copies:
+                replicas[position].__class__ = type(module)
+                replicas[position]._initialize()
+            continue
+        for name, value in list(vars(module).items()):
+            if (found := _compiled_method(value)) and id(found[1].__self__) in positions:
+                compiler, method = found
+                for replicas in copies:
+                    own = MethodType(method.__func__, replicas[positions[id(method.__self__)]])
+                    vars(replicas[position])[name] = compiler(own)
+
+
+def _compiled_as_the_caller_is(replicas: Sequence[Any]) -> Sequence[Any]:
+    set_callback = torch._C._dynamo.eval_frame.set_eval_frame  # older versions have no getter
+    callback = set_callback(None)
+    try:
+        compiler = _compilers.get(id(callback)) if callback else None
+        return replicas if compiler is None else [compiler(replica) for replica in replicas]
+    finally:
+        set_callback(callback)
+
+
+@PATCH.step("torch._dynamo.eval_frame")
+def apply(target: Target) -> None:
+    """Nothing is compiled before Dynamo is imported, so `import torch` need not pay for this."""
+    target.get("OptimizedModule._initialize")
+    noting = surround("self.callback: ... = callback", by="BODY\n_fxtl_compilers[id(callback)] = self")
+    target.edit("_TorchDynamoContext.__init__", noting, compilers=_compilers)
+    target.other("torch.nn.parallel.replicate").edit(
+        "replicate",
+        substitute(
+            "module._replicate_for_data_parallel()",
+            by="_fxtl_to_copy(module)._replicate_for_data_parallel()",
+        ),
+        surround(
+            "return [... for j in range(num_replicas)]", by="_fxtl_bind(modules, module_copies)\nBODY"
+        ),
+        to_copy=_to_copy,
+        bind=_bind,
+    )
+    compiling = prologue("modules = _fxtl_compiled_as_the_caller_is(modules)")
+    target.other("torch.nn.parallel.parallel_apply").edit(
+        "parallel_apply", compiling, compiled_as_the_caller_is=_compiled_as_the_caller_is
+    )
