@@ -37,7 +37,7 @@ struct All {
   std::map<char*, Block> blocks;
   std::map<const void*, const char*> names;
   std::map<unsigned long long, Capture*> captures;
-  std::string log[8];
+  std::string log[8], modes;
   Stream legacy[8] = {{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}};
   bool active[8] = {}, logging = false;
   unsigned long long ids = 0;
@@ -136,6 +136,9 @@ extern "C" const char* fake_cuda_launches(int device) {
   return taken.c_str();
 }
 
+// The mode of each capture that has begun, as a digit.
+extern "C" const char* fake_cuda_capture_modes() { LOCK; return all().modes.c_str(); }
+
 // Devices and errors
 API(cudaGetDeviceCount, int* out) { return (*out = count()) ? 0 : fail(cudaErrorNoDevice); }
 GIVES(cudaGetDevice, int, current) GIVES(cudaDriverGetVersion, int, CUDA_VERSION) GIVES(cudaRuntimeGetVersion, int, CUDA_VERSION)
@@ -211,6 +214,7 @@ API(cudaStreamBeginCapture, void* handle, int mode) {
   LOCK; Stream* s = stream(handle);
   if ((size_t)handle < 3) return fail(cudaErrorStreamCaptureUnsupported);
   if (s->capture) return fail(cudaErrorIllegalState);
+  all().modes += '0' + mode;
   s->capture = new Capture{new Graph, s, mode, &current, ++all().ids, false, {s}};
   return all().captures[s->capture->id] = s->capture, 0;
 }

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from fxtl_autopatch._patches.gpu.cuda_graphs.race import tree_manager
+from fxtl_autopatch._patches.gpu.data_parallel.race import ORDERS, Net, like_the_uncompiled_model
 from fxtl_autopatch._races.harness import (
     Counting,
     Gate,
@@ -155,3 +156,43 @@ def compile_leaves_another_gpus_generator_alone():
         during(gate, lambda: compiled(X), lambda: state.add_(1))
     expect(state == 1, "another GPU's generator was rewound")
     expect(reads and not any(reads), "a read that stock does not make can deadlock with the thread")
+
+
+def layers():
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+
+
+@scenario("data_parallel", "has no attribute|lost its weights|recursion")
+def replicas_of_a_compiled_model():
+    for make in (Net, layers):
+        torch.compiler.reset()
+        like_the_uncompiled_model(make(), ORDERS["inner"])
+
+
+@scenario("data_parallel", "ran eagerly")
+def replicas_of_a_compiled_data_parallel():
+    for make in (Net, layers):
+        torch.compiler.reset()
+        like_the_uncompiled_model(make(), ORDERS["outer"])
+
+
+@scenario("data_parallel", "another's weights")
+def replicas_with_a_compiled_forward():
+    like_the_uncompiled_model(Net(), ORDERS["forward"])
+
+
+@scenario("data_parallel", "has no attribute|lost its weights|recursion")
+def replicas_with_a_compiled_part():
+    def with_compiled_part(model, wrap, **options):
+        return wrap(torch.nn.Sequential(torch.compile(model, **options), torch.nn.Identity()))
+
+    like_the_uncompiled_model(Net(), with_compiled_part)
+
+
+@scenario("data_parallel", "ran eagerly")
+def replicas_inside_a_compiled_function():
+    def in_a_function(model, wrap, **options):
+        parallel = wrap(model)
+        return torch.compile(lambda x: parallel(x), **options)
+
+    like_the_uncompiled_model(Net(), in_a_function)

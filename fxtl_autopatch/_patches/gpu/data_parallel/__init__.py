@@ -78,6 +78,13 @@ def _compiled_as_the_caller_is(replicas: Sequence[Any]) -> Sequence[Any]:
         set_callback(callback)
 
 
+def _is_replicated(module: Any) -> bool:
+    """Torch 2.4 compiles for one module object, unless it is dynamic. Replicas are new each step."""
+    if isinstance(module, torch.nn.DataParallel):
+        return len(module.device_ids) > 1
+    return isinstance(module, torch.nn.Module) and "_is_replica" in vars(module)
+
+
 @PATCH.step("torch._dynamo.eval_frame")
 def apply(target: Target) -> None:
     """Nothing is compiled before Dynamo is imported, so `import torch` need not pay for this."""
@@ -100,3 +107,7 @@ def apply(target: Target) -> None:
     target.other("torch.nn.parallel.parallel_apply").edit(
         "parallel_apply", compiling, compiled_as_the_caller_is=_compiled_as_the_caller_is
     )
+    if target.version < (2, 5):
+        edit = prologue("if _fxtl_is_replicated(obj): return True")
+        guard = target.other("torch._dynamo.mutation_guard")
+        guard.edit("is_dynamic_nn_module", edit, is_replicated=_is_replicated)

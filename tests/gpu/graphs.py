@@ -1,0 +1,214 @@
+"""Further races with CUDA graphs. test_graphs.py runs each in a new process."""
+
+import ctypes
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from fxtl_autopatch._races.graphs_on_device import SPOILED, beside_a_capture, capture, upload
+from fxtl_autopatch._races.harness import (
+    TIMEOUT,
+    Gate,
+    Worker,
+    during,
+    expect,
+    scenario,
+    start,
+    wait,
+)
+from fxtl_autopatch._races.on_device import calls_of, devices, together
+
+
+class InBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, action):
+        ctx.action = action
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.action()
+        return gradient, None
+
+
+@scenario("(unharmed)")
+def modes_alone_or_named_are_kept():
+    device = devices()[0]
+    capture(device)
+    for mode in ("global", "thread_local", "relaxed"):
+        Worker(partial(capture, device, capture_error_mode=mode)).result()
+    if modes := getattr(ctypes.CDLL(None), "fake_cuda_capture_modes", None):
+        modes.restype = ctypes.c_char_p
+        expect(modes() == b"0012", "a capture had another mode")
+
+
+@scenario("(unharmed)")
+def threads_that_a_capture_waits_for_go_on():
+    """One that it starts, one that it joins, and one that captures on another GPU in step."""
+    first, second = devices(2)
+    done, go = threading.Event(), threading.Event()
+
+    def helper():
+        Worker(lambda: (capture_by_calls(second, int), done.set()))
+        wait(done)
+
+    def capture_by_calls(device, inside, **options):
+        x, graph = tensors[device], torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            graph.capture_begin(**options)
+            x.sin()
+            inside()
+            graph.capture_end()
+
+    tensors = {device: torch.ones(4, device=device) for device in (first, second)}
+    capture_by_calls(first, helper)
+    older = Worker(lambda: (wait(go), capture_by_calls(second, int)))
+    capture_by_calls(first, lambda: (go.set(), older.result()))
+
+    def in_step(number):
+        device = devices()[number]
+        stream = torch.cuda.Stream(device)
+        capture(device, barrier.wait, stream=stream, capture_error_mode="thread_local")
+
+    barrier = threading.Barrier(2, timeout=TIMEOUT)
+    together(in_step, 2)
+
+
+@scenario("cuda_captures", SPOILED)
+def other_gpus_wait_for_no_capture():
+    second = devices()[1]
+    beside_a_capture(partial(upload, second))
+    beside_a_capture(partial(torch.cuda.synchronize, second))
+    beside_a_capture(partial(torch.accelerator.synchronize, second))
+    beside_a_capture(partial(torch.rand, 4, device=second))
+    beside_a_capture(partial(torch.accelerator.synchronize, 0), may_wait=True)
+
+
+@scenario("cuda_captures", SPOILED)
+def replays_beside_a_capture():
+    x, plain, drawing = torch.ones(4, device=devices()[0]), *(torch.cuda.CUDAGraph() for _ in "ab")
+    for graph, function in ((plain, torch.sin), (drawing, torch.rand_like)):
+        with torch.cuda.graph(graph):
+            function(x)
+    for graph in (plain, plain, drawing):
+        beside_a_capture(graph.replay, may_wait=True)
+    beside_a_capture(partial(upload, x.device))
+
+
+@scenario("(unharmed)")
+def failed_capture_holds_nobody_up():
+    def fail():
+        try:
+            torch.cuda.CUDAGraph().capture_begin()  # on the default stream
+        except RuntimeError:
+            gate.stop()
+
+    gate = Gate()
+    during(gate, fail, torch.cuda.synchronize)
+
+
+@scenario("cuda_captures", SPOILED)
+def backward_that_waits_for_a_captured_backward():
+    """The other backward synchronizes, on the one autograd thread that the GPU has."""
+    device = devices()[0]
+
+    def backward(x, action=int):
+        torch.autograd.grad(InBackward.apply(x, action).sum(), x)
+
+    def capturing(gate):
+        x = torch.ones(4, device=device, requires_grad=True)
+        return partial(capture, device, lambda: (gate.stop(), backward(x)))
+
+    def begin_early():
+        entered.set()
+        wait(go)
+        synchronize()
+
+    def synchronize():
+        synchronizing.set()
+        torch.cuda.synchronize(device)
+
+    for begins_first in (False, True):
+        gate, (entered, go, synchronizing) = Gate(), (threading.Event() for _ in "abc")
+        x = torch.ones(4, device=device, requires_grad=True)
+        if begins_first:
+            other = Worker(partial(backward, x, begin_early))
+            wait(entered)
+        capturer = start(capturing(gate), gate)
+        if not begins_first:
+            other = Worker(partial(backward, x, synchronize))
+        go.set()
+        wait(synchronizing)
+        gate.opened.set()
+        capturer.result(), other.result()
+
+
+@scenario("cuda_captures", SPOILED)
+def graphed_callable_beside_an_upload():
+    device, gate = devices()[0], Gate()
+
+    def layer(x):
+        if torch.cuda.is_current_stream_capturing():
+            gate.stop()
+        return x.sin()
+
+    x = torch.ones(8, device=device, requires_grad=True)
+    graphing = partial(torch.cuda.make_graphed_callables, layer, (x,))
+    during(gate, graphing, partial(upload, device))[0](x).sum().backward()
+    expect(x.grad is not None, "the captured backward did not run")
+
+
+@scenario("cuda_graphs", "was freed" if torch.__version__ < "2.16" else "")
+def warm_up_beside_a_graph_that_holds_a_workspace():
+    first, second = devices(2)
+
+    def capture_matmul():
+        torch.cuda.set_device(second)
+        x, graph, stream = torch.ones(64, 64).cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            x @ x
+        with torch.cuda.graph(graph, stream=stream):
+            return graph, x, x @ x
+
+    with ThreadPoolExecutor(1) as pool:
+        _held = pool.submit(capture_matmul).result(TIMEOUT)
+        before, replays = torch.cuda.memory_allocated(second), calls_of(torch.cuda.CUDAGraph, "replay")
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64, False))
+        step = torch.compile(model.to(first), mode="reduce-overhead")
+        for _ in range(3):
+            model.zero_grad()
+            step(torch.ones(64, 64, device=first)).sum().backward()
+    expect(torch.cuda.memory_allocated(second) == before, "a graph's workspace was freed")
+    expect(len(replays) >= 4, "the step was not replayed")
+
+
+@scenario("cuda_graphs", SPOILED)
+def warm_up_on_the_second_gpu_without_set_device():
+    """Nothing in the step may wait for, or spoil, a capture on the current GPU."""
+    step = torch.compile(lambda x: x.sin(), mode="reduce-overhead")
+    x = torch.ones(8, device=devices()[1])
+    beside_a_capture(lambda: [step(x) for _ in range(3)], capture_error_mode="thread_local")
+
+
+@scenario("cuda_graphs", "one address|AssertionError")
+def callers_share_no_graph():
+    """In either pass, with trees and without, and under the backend `cudagraphs`."""
+    no_trees = {"triton.cudagraphs": True, "triton.cudagraph_trees": False}
+
+    def step(function):
+        torch.compiler.cudagraph_mark_step_begin()
+        x = torch.ones(8, device=devices()[0], requires_grad=True)
+        y = function(x)
+        return y, *torch.autograd.grad(y, x, torch.ones_like(y))
+
+    for options in ({"mode": "reduce-overhead"}, {"options": no_trees}, {"backend": "cudagraphs"}):
+        torch.compiler.reset()
+        function = torch.compile(lambda x: x.sin(), **options)
+        with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+            with torch._inductor.config.patch(options.get("options", {})):
+                for _ in range(3):
+                    results = [pool.submit(step, function).result(TIMEOUT) for pool in (one, other)]
+                    addresses = {tensor.data_ptr() for pair in results for tensor in pair}
+                    expect(len(addresses) == 4, f"two results have one address with {options}")
