@@ -10,7 +10,7 @@ from typing import IO
 
 TAG = "scenario: "  # marks the lines of results, for torch may print too
 
-# The races of on_device.py, each with its patch.
+# The races of on_device.py and graphs_on_device.py, each with its patch.
 ON_DEVICE = {
     "flex_attention_under_checkpointing": "autograd_threads",
     "checkpointed_dropout": "random_state",
@@ -25,8 +25,12 @@ ON_DEVICE = {
     "first_draw_in_a_checkpoint": "random_streams",
     "seed_while_cuda_starts": "random_streams",
     "one_trainer_saves_and_resumes_all": "random_streams",
+    "requests_beside_a_capture": "cuda_captures",
+    "first_compile_beside_a_capture": "autotuning",
+    "two_requests_to_one_graphed_model": "cuda_graphs",
+    "data_parallel_in_every_order": "data_parallel",
 }
-# With seven cores their 20 runs go in three rounds, which end within ten minutes even if all hang.
+# With seven cores their runs go in five rounds, which end within 15 minutes even if all hang.
 TIME_LIMIT, AT_ONCE = 170, min(7, os.cpu_count() or 1)
 
 Row = dict[str, str]

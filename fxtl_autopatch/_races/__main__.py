@@ -101,6 +101,7 @@ def main(arguments: list[str]) -> None:
     if arguments[0].startswith("--device="):
         from . import on_device
 
+        importlib.import_module(f"{__package__}.graphs_on_device")
         on_device.device_type = arguments[0].partition("=")[2]
         _run_here(arguments[-1])
     first = {scenario.patch: name for name, scenario in reversed(SCENARIOS.items())}

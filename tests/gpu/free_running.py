@@ -1,4 +1,4 @@
-"""Threads capture, replay, upload, draw, synchronize, train and compile, with nothing to order them.
+"""Threads capture, replay, upload, draw, synchronize, train and compile, in no fixed order.
 
 python tests/gpus.py tests/gpu/free_running.py GPUS RUNS
 """

@@ -63,9 +63,9 @@ def threads_that_a_capture_waits_for_go_on():
             graph.capture_end()
 
     tensors = {device: torch.ones(4, device=device) for device in (first, second)}
-    capture_by_calls(first, helper)
+    capture_by_calls(first, helper, capture_error_mode="thread_local")
     older = Worker(lambda: (wait(go), capture_by_calls(second, int)))
-    capture_by_calls(first, lambda: (go.set(), older.result()))
+    capture_by_calls(first, lambda: (go.set(), older.result()), capture_error_mode="thread_local")
 
     def in_step(number):
         device = devices()[number]
@@ -101,11 +101,13 @@ def replays_beside_a_capture():
 def failed_capture_holds_nobody_up():
     def fail():
         try:
-            torch.cuda.CUDAGraph().capture_begin()  # on the default stream
+            graph.capture_begin()  # for the second time
         except RuntimeError:
             gate.stop()
 
-    gate = Gate()
+    gate, graph = Gate(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.ones(4, device=devices()[0])
     during(gate, fail, torch.cuda.synchronize)
 
 
@@ -174,7 +176,10 @@ def warm_up_beside_a_graph_that_holds_a_workspace():
 
     with ThreadPoolExecutor(1) as pool:
         _held = pool.submit(capture_matmul).result(TIMEOUT)
-        before, replays = torch.cuda.memory_allocated(second), calls_of(torch.cuda.CUDAGraph, "replay")
+        before, replays = (
+            torch.cuda.memory_allocated(second),
+            calls_of(torch.cuda.CUDAGraph, "replay"),
+        )
         model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64, False))
         step = torch.compile(model.to(first), mode="reduce-overhead")
         for _ in range(3):
@@ -207,8 +212,7 @@ def callers_share_no_graph():
         torch.compiler.reset()
         function = torch.compile(lambda x: x.sin(), **options)
         with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
-            with torch._inductor.config.patch(options.get("options", {})):
-                for _ in range(3):
-                    results = [pool.submit(step, function).result(TIMEOUT) for pool in (one, other)]
-                    addresses = {tensor.data_ptr() for pair in results for tensor in pair}
-                    expect(len(addresses) == 4, f"two results have one address with {options}")
+            for _ in range(3):
+                results = [pool.submit(step, function).result(TIMEOUT) for pool in (one, other)]
+                addresses = {tensor.data_ptr() for pair in results for tensor in pair}
+                expect(len(addresses) == 4, f"two results have one address with {options}")

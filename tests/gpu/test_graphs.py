@@ -5,11 +5,12 @@ import re
 import sys
 
 import pytest
+import test_gpus
 from helpers import environment, python, run
-from test_gpus import HERE, on_gpus  # noqa: F401
 
 from fxtl_autopatch import _races
 
+HERE, on_gpus = test_gpus.HERE, test_gpus.on_gpus
 FILES = HERE / "graphs.py", HERE.parents[1] / "fxtl_autopatch/_races/graphs_on_device.py"
 NAMES = re.findall(r"^@scenario.*\ndef (\w+)", "".join(f.read_text() for f in FILES), re.MULTILINE)
 
@@ -45,7 +46,8 @@ def test_the_edits_for_cuda_fit_a_build_without_it():
         from fxtl_autopatch._rewrite.target import Target
         from fxtl_autopatch._runtime.apply import _torch_version
 
-        steps = [*cuda_captures.PATCH.steps.items(), ("torch.cuda.graphs", cuda_graphs.capture_stream)]
+        steps = [("torch.cuda.graphs", cuda_graphs.capture_stream)]
+        steps += cuda_captures.PATCH.steps.items()
         with mock.patch.object(torch._C, "_has_cuda", True):
             for name, step in steps:
                 if _torch_version() >= cuda_captures.PATCH.lifetimes.get(name, [(2, 4)])[0]:

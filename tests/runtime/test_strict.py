@@ -75,6 +75,8 @@ STATE = {
     "safe_globals": "_marked_safe_globals_set",
     "traced_imports": "istype",
     "cuda_graphs": "mark_step_counter",
+    "cuda_captures": "capture_error_mode",
+    "data_parallel": "_initialize",
     "autotuning": "launchers",
     "recompile_limits": "call_user_compiler",
     "current_gpu": "call_user_compiler",

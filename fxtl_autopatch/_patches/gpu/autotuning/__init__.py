@@ -8,8 +8,8 @@ Triton's tuner keeps a launch's arguments, and the copies from which
 it restores them, on itself, where another thread's launch replaces them. Now each has its own.
 """
 
-from collections.abc import Callable
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 

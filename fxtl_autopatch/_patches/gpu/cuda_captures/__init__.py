@@ -147,14 +147,18 @@ def backward(target: Target) -> None:
 def synchronizing(target: Target) -> None:
     _only_with_cuda()
     claim = "with _fxtl_Claim(torch._C._cuda_getDevice()): BODY"
-    target.edit("synchronize", surround("return torch._C._cuda_synchronize()", by=claim), Claim=Claim)
+    target.edit(
+        "synchronize", surround("return torch._C._cuda_synchronize()", by=claim), Claim=Claim
+    )
 
 
 @PATCH.step("torch.accelerator", since=(2, 6))
 def synchronizing_any_accelerator(target: Target) -> None:
     _only_with_cuda()
     call = "torch._C._accelerator_synchronizeDevice(device_index)"
-    target.edit("synchronize", surround(call, by="with _fxtl_Claim(device_index): BODY"), Claim=Claim)
+    target.edit(
+        "synchronize", surround(call, by="with _fxtl_Claim(device_index): BODY"), Claim=Claim
+    )
 
 
 @PATCH.step("torch.cuda.memory")
@@ -162,4 +166,6 @@ def synchronizing_any_accelerator(target: Target) -> None:
 def emptying(target: Target) -> None:
     _only_with_cuda()
     calls = "torch._C._cuda_emptyCache()", "torch._C._accelerator_emptyCache()"
-    target.edit("empty_cache", surround(*calls, by="with _fxtl_emptying(): BODY"), emptying=_emptying)
+    target.edit(
+        "empty_cache", surround(*calls, by="with _fxtl_emptying(): BODY"), emptying=_emptying
+    )

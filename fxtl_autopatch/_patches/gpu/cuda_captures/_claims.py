@@ -8,7 +8,7 @@ Lock, because a capture lasts from one call to another, which a different thread
 import time
 
 from fxtl_autopatch._state.blocks import Switch
-from fxtl_autopatch._state.company import is_at_work
+from fxtl_autopatch._state.company import runs_beside
 from fxtl_autopatch._state.threads import current_job, get_ident
 
 EVERY_GPU = -1
@@ -73,12 +73,11 @@ class Capture(Claim):
         return super().conflicts_with(other)
 
     def needs_this_thread(self) -> bool:
-        """It does if this thread works inside the capture, or the capturing one is waiting for it."""
-        job, thread = current_job(), self._job.thread
-        blocks = job.blocks.get(_started_in, ())
-        if job is self._job or self._block in blocks:
+        """It does if this thread works inside the capture, or the capturing one waits for it."""
+        job = current_job()
+        if job is self._job or self._block in job.blocks.get(_started_in, ()):
             return True
-        return thread is not None and not is_at_work(thread)
+        return self._job.thread is not None and not runs_beside(self._job)
 
     def __exit__(self, *error: object) -> None:
         super().__exit__()

@@ -18,9 +18,17 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._errors import NotNeeded
-from fxtl_autopatch._rewrite.edits import locked, prologue, require, substitute, surround, within, wrap_body
-from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._rewrite.edits import (
+    locked,
+    prologue,
+    require,
+    substitute,
+    surround,
+    within,
+    wrap_body,
+)
 from fxtl_autopatch._rewrite.recompile import Edit
+from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.threads import current_job, local, owner
 from fxtl_autopatch._steps.patch import Patch
 
@@ -127,7 +135,9 @@ def functions(target: Target) -> None:
         edits = [
             prologue("_fxtl_own = _fxtl_PerCaller()"),
             surround("nonlocal compiled_fn", by="compiled_fn = _fxtl_own.compiled_fn"),
-            surround("compiled_fn = cudagraphify_fn()", by="BODY\n_fxtl_own.compiled_fn = compiled_fn"),
+            surround(
+                "compiled_fn = cudagraphify_fn()", by="BODY\n_fxtl_own.compiled_fn = compiled_fn"
+            ),
         ]
     else:
         edits = [

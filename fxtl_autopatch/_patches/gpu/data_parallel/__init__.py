@@ -79,7 +79,7 @@ def _compiled_as_the_caller_is(replicas: Sequence[Any]) -> Sequence[Any]:
 
 
 def _is_replicated(module: Any) -> bool:
-    """Torch 2.4 compiles for one module object, unless it is dynamic. Replicas are new each step."""
+    """Torch 2.4 compiles for one module object, unless it is dynamic. Each step has new ones."""
     if isinstance(module, torch.nn.DataParallel):
         return len(module.device_ids) > 1
     return isinstance(module, torch.nn.Module) and "_is_replica" in vars(module)
@@ -89,7 +89,9 @@ def _is_replicated(module: Any) -> bool:
 def apply(target: Target) -> None:
     """Nothing is compiled before Dynamo is imported, so `import torch` need not pay for this."""
     target.get("OptimizedModule._initialize")
-    noting = surround("self.callback: ... = callback", by="BODY\n_fxtl_compilers[id(callback)] = self")
+    noting = surround(
+        "self.callback: ... = callback", by="BODY\n_fxtl_compilers[id(callback)] = self"
+    )
     target.edit("_TorchDynamoContext.__init__", noting, compilers=_compilers)
     target.other("torch.nn.parallel.replicate").edit(
         "replicate",
@@ -98,7 +100,8 @@ def apply(target: Target) -> None:
             by="_fxtl_to_copy(module)._replicate_for_data_parallel()",
         ),
         surround(
-            "return [... for j in range(num_replicas)]", by="_fxtl_bind(modules, module_copies)\nBODY"
+            "return [... for j in range(num_replicas)]",
+            by="_fxtl_bind(modules, module_copies)\nBODY",
         ),
         to_copy=_to_copy,
         bind=_bind,

@@ -62,7 +62,9 @@ def on_the_cpu() -> Iterator[Wrap]:
 
     eagerly, no_gpu = torch.compiler.disable, mock.MagicMock(device=torch.device)
     no_gpu.set_grad_enabled, no_gpu.is_grad_enabled = torch.set_grad_enabled, torch.is_grad_enabled
-    copying, running = (sys.modules[f"torch.nn.parallel.{n}"] for n in ("replicate", "parallel_apply"))
+    copying, running = (
+        sys.modules[f"torch.nn.parallel.{n}"] for n in ("replicate", "parallel_apply")
+    )
     with (
         mock.patch.object(copying, "_broadcast_coalesced_reshape", eagerly(broadcast)),
         mock.patch.object(running, "torch", no_gpu),
