@@ -23,7 +23,7 @@ def _pause(stock: Callable[[], None] = _claims.pause) -> None:
     stock()
 
 
-_claims.pause = _pause  # type: ignore[assignment]
+_claims.pause = _pause
 
 
 def capture(device: Any, inside: Work = int, **options: Any) -> None:
@@ -64,11 +64,11 @@ def first_compile_beside_a_capture() -> None:
     only_on_cuda()
     first, second = devices(2)
     x, weight = (torch.ones(n, 1025, device=second, dtype=torch.bfloat16) for n in (2048, 1025))
-    compiling = partial(torch.compile(torch.mm), x, weight)
+    compiling = partial(torch.compile(lambda x, weight: x @ weight), x, weight)
     beside_a_capture(compiling, may_wait=first == second, capture_error_mode="thread_local")
 
 
-@scenario("cuda_graphs", "another's output|AssertionError")
+@scenario("cuda_graphs", "another's output|overwritten|AssertionError")
 def two_requests_to_one_graphed_model() -> None:
     only_on_cuda()
     model = torch.compile(lambda x: x * 2, mode="reduce-overhead")
@@ -105,7 +105,12 @@ def data_parallel_in_every_order() -> None:
 
     def backend(graph: Any, inputs: Any) -> Any:
         graphs.append(run := torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
-        return lambda *args: (runs.append({arg.device for arg in args}), run(*args))[1]
+
+        def counted(*args: Any) -> Any:
+            runs.append({arg.device for arg in args})
+            return run(*args)
+
+        return counted
 
     def step(model: Any) -> tuple[Any, Any]:
         torch.manual_seed(5)

@@ -8,7 +8,7 @@ and the calls that would still spoil it wait until it ends. Those are:
 - synchronizing the whole GPU, which CUDA forbids in every mode while any of its streams captures;
 - `empty_cache`, which visits every GPU, and in which torch may assert that nothing is captured;
 - a second capture, since torch promises only one at a time;
-- before torch 2.13, a draw on that GPU, whose generator has one "capturing" flag for all threads.
+- before torch 2.12, a draw on that GPU, whose generator has one "capturing" flag for all threads.
 """
 
 import sys
@@ -31,7 +31,7 @@ from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._streams import access
 
 from ._backward import clear_of_captures
-from ._claims import EVERY_GPU, Capture, Claim
+from ._claims import EVERY_GPU, Capture, Claim, captures
 
 PATCH = Patch("another thread's work spoiling a CUDA graph's capture", needs=("autograd_threads",))
 
@@ -63,6 +63,7 @@ def _beginning(graph: Any, mode: str, shares_generator: bool) -> Iterator[str]:
     try:
         capture.__enter__()
         yield "thread_local" if type(mode) is _Default and _others_may_use_cuda() else mode
+        graph._fxtl_gpu = gpu
         graph._fxtl_end_claim = weakref.finalize(graph, capture.__exit__)
     except BaseException:
         capture.__exit__()
@@ -81,7 +82,7 @@ finally:
 @contextmanager
 def _emptying(*, patient: bool = True) -> Iterator[bool]:
     """Torch's allocator counts Inductor's warm-up as a capture too."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if any(c.needs_this_thread() or torch.cuda.is_current_stream_capturing() for c in captures()):
         yield True
     elif not patient and WARM_UPS.is_held_elsewhere():
         yield False
@@ -103,7 +104,7 @@ def _only_with_cuda() -> None:
 
 
 @PATCH.step("torch.cuda.graphs")
-def captures(target: Target) -> None:
+def graphs(target: Target) -> None:
     _only_with_cuda()
     for name in ("CUDAGraph.capture_begin", "graph.__init__", "make_graphed_callables"):
         function = target.function(name)
@@ -113,7 +114,8 @@ def captures(target: Target) -> None:
             partial(setattr, function, "__defaults__", tuple(marked)),
             partial(setattr, function, "__defaults__", stock),
         )
-    shares_generator = target.version < (2, 13)
+        target.declare(f"torch.cuda.graphs.{name}", "knows its default mode from a named one")
+    shares_generator = target.version < (2, 12)
     beginning = within(_BEGINNING.format(shares_generator))
     target.edit("CUDAGraph.capture_begin", beginning, beginning=_beginning)
     ends = ["capture_end_pre"] * bool(target.source.mentions("def capture_end_pre"))
@@ -134,6 +136,9 @@ def _hold_draws_back(target: Target) -> None:
     for name in ("CUDAGraph.__new__", "CUDAGraph.capture_begin"):
         target.edit(name, routing)
     target.change(*assignment(access, "around_gpu_draws", Claim))
+    if target.version < (2, 11):  # where even a graph that draws nothing moves the generator
+        edit = within(f"_fxtl_Claim(vars(self).get('_fxtl_gpu', {EVERY_GPU}))")
+        target.edit("CUDAGraph.replay", edit, Claim=Claim)
 
 
 @PATCH.step("torch.autograd.graph")

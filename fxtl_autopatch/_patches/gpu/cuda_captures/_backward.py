@@ -12,7 +12,7 @@ import torch
 from fxtl_autopatch._state.jobs import Job
 from fxtl_autopatch._state.threads import current_job
 
-from ._claims import Capture, captures_by_hand
+from ._claims import Capture, captures
 
 _calls: dict[object, tuple[Job, Any]] = {}  # the caller and the outputs of each on those threads
 
@@ -35,7 +35,7 @@ def clear_of_captures(outputs: Any) -> Iterator[None]:
     call = object()
     try:
         _calls[call] = current_job(), outputs
-        if stays_here := any(_could_block(capture, outputs) for capture in captures_by_hand()):
+        if stays_here := any(each.by_hand and _could_block(each, outputs) for each in captures()):
             del _calls[call]
         with torch.autograd.set_multithreading_enabled(False) if stays_here else nullcontext():
             yield

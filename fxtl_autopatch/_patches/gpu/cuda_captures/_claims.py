@@ -84,8 +84,9 @@ class Capture(Claim):
         self._block.close()
 
 
-def captures_by_hand() -> list[Capture]:
-    return [claim for claim in list(_queue) if isinstance(claim, Capture) and claim.by_hand]
+def captures() -> list[Capture]:
+    """Those that are under way, or waiting to begin."""
+    return [claim for claim in list(_queue) if isinstance(claim, Capture)]
 
 
 def pause() -> None:
