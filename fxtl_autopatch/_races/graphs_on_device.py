@@ -1,6 +1,8 @@
 """The races of `check --device` for CUDA graphs and for DataParallel."""
 
 import copy
+import os
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -65,10 +67,11 @@ def first_compile_beside_a_capture() -> None:
     first, second = devices(2)
     x, weight = (torch.ones(n, 1025, device=second, dtype=torch.bfloat16) for n in (2048, 1025))
     compiling = partial(torch.compile(lambda x, weight: x @ weight), x, weight)
-    beside_a_capture(compiling, may_wait=first == second, capture_error_mode="thread_local")
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        beside_a_capture(compiling, may_wait=first == second, capture_error_mode="thread_local")
 
 
-@scenario("cuda_graphs", "another's output|overwritten|AssertionError")
+@scenario("cuda_graphs", "another's output|overwritten" if torch.__version__ < "2.13" else "")
 def two_requests_to_one_graphed_model() -> None:
     only_on_cuda()
     model = torch.compile(lambda x: x * 2, mode="reduce-overhead")

@@ -7,6 +7,7 @@ import faulthandler
 import os
 import random
 import sys
+import tempfile
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -81,6 +82,8 @@ def work(run, number):
     return Counter(task.__name__ for task in order)
 
 
+cache = tempfile.TemporaryDirectory()  # a compile times nothing that it finds there
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
 sys.setswitchinterval(1e-4)
 torch._dynamo.config.recompile_limit = RUNS + 8
 done = Counter()

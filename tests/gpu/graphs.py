@@ -197,7 +197,7 @@ def warm_up_on_the_second_gpu_without_set_device():
     beside_a_capture(lambda: [step(x) for _ in range(3)], capture_error_mode="thread_local")
 
 
-@scenario("cuda_graphs", "one address|AssertionError")
+@scenario("cuda_graphs", "one address|overwritten|AssertionError")
 def callers_share_no_graph():
     """In either pass, with trees and without, and under the backend `cudagraphs`."""
     no_trees = {"triton.cudagraphs": True, "triton.cudagraph_trees": False}
