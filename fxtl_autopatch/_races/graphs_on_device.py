@@ -127,11 +127,14 @@ def data_parallel_in_every_order() -> None:
         torch.compiler.reset()
         graphs.clear()
         parallel = order(copy.deepcopy(model), wrap, backend=backend)
-        for _ in range(2):
+        for is_warm in (False, True):
             runs.clear()
+            frames = torch._dynamo.utils.counters["frames"]
+            before = frames["total"]
             found, reached = step(parallel)
             expect(sorted(runs, key=str) == [{gpu} for gpu in gpus], f"replicas ran on {runs}")
-            expect(len(graphs) == len(gpus), "a warm replica compiled")
+            expect(len(graphs) == len(gpus), "a replica compiled twice")
+            expect(not is_warm or frames["total"] == before, "a warm step compiled")
             expect(reached == places, "a replica drew from another seed")
             right = all(map(close, found, gradients)) and len(found) == len(gradients)
             expect(right, "the replicas' gradients are wrong")

@@ -162,7 +162,7 @@ def layers():
     return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
 
 
-@scenario("data_parallel", "has no attribute|lost its weights|recursion")
+@scenario("data_parallel", "Error in replica")
 def replicas_of_a_compiled_model():
     for make in (Net, layers):
         torch.compiler.reset()
@@ -181,7 +181,7 @@ def replicas_with_a_compiled_forward():
     like_the_uncompiled_model(Net(), ORDERS["forward"])
 
 
-@scenario("data_parallel", "has no attribute|lost its weights|recursion")
+@scenario("data_parallel", "Error in replica")
 def replicas_with_a_compiled_part():
     def with_compiled_part(model, wrap, **options):
         return wrap(torch.nn.Sequential(torch.compile(model, **options), torch.nn.Identity()))
@@ -189,7 +189,7 @@ def replicas_with_a_compiled_part():
     like_the_uncompiled_model(Net(), with_compiled_part)
 
 
-@scenario("data_parallel", "ran eagerly")
+@scenario("data_parallel", "ran eagerly|Failed running call_module")
 def replicas_inside_a_compiled_function():
     def in_a_function(model, wrap, **options):
         parallel = wrap(model)

@@ -8,13 +8,12 @@ compiled code on its own weights, in whichever order the model was compiled and 
 
 import sys
 import weakref
-from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
-from fxtl_autopatch._rewrite.edits import prologue, substitute, surround
+from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._steps.patch import Patch
 
@@ -68,14 +67,19 @@ def _bind(originals: list[Any], copies: list[list[Any]]) -> None:
                     vars(replicas[position])[name] = compiler(own)
 
 
-def _compiled_as_the_caller_is(replicas: Sequence[Any]) -> Sequence[Any]:
-    set_callback = torch._C._dynamo.eval_frame.set_eval_frame  # older versions have no getter
-    callback = set_callback(None)
-    try:
-        compiler = _compilers.get(id(callback)) if callback else None
-        return replicas if compiler is None else [compiler(replica) for replica in replicas]
-    finally:
-        set_callback(callback)
+# In a compiled call, each replica is compiled as its caller is. Dynamo is switched off meanwhile,
+# or it would compile the code that starts the threads, anew at each step.
+_AS_THE_CALLER_IS = """
+_fxtl_callback = _fxtl_set_callback(None)
+try:
+    if _fxtl_callback and (_fxtl_compiler := _fxtl_compilers.get(id(_fxtl_callback))):
+        modules = list(map(_fxtl_compiler, modules))
+    else:
+        _fxtl_set_callback(_fxtl_callback)
+    BODY
+finally:
+    _fxtl_set_callback(_fxtl_callback)
+"""
 
 
 def _is_replicated(module: Any) -> bool:
@@ -106,9 +110,11 @@ def apply(target: Target) -> None:
         to_copy=_to_copy,
         bind=_bind,
     )
-    compiling = prologue("modules = _fxtl_compiled_as_the_caller_is(modules)")
     target.other("torch.nn.parallel.parallel_apply").edit(
-        "parallel_apply", compiling, compiled_as_the_caller_is=_compiled_as_the_caller_is
+        "parallel_apply",
+        wrap_body(_AS_THE_CALLER_IS),
+        set_callback=torch._C._dynamo.eval_frame.set_eval_frame,
+        compilers=_compilers,
     )
     if target.version < (2, 5):
         edit = prologue("if _fxtl_is_replicated(obj): return True")
