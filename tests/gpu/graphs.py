@@ -216,3 +216,19 @@ def callers_share_no_graph():
                 results = [pool.submit(step, function).result(TIMEOUT) for pool in (one, other)]
                 addresses = {tensor.data_ptr() for pair in results for tensor in pair}
                 expect(len(addresses) == 4, f"two results have one address with {options}")
+
+
+@scenario("(unharmed)")
+def compile_does_not_wait_for_inductors_capture():
+    gate = Gate()
+
+    @torch.library.custom_op("graphs::pause", mutates_args=())
+    def pause(x: torch.Tensor) -> torch.Tensor:
+        if torch.cuda.is_current_stream_capturing():
+            gate.stop()
+        return x.clone()
+
+    pause.register_fake(torch.empty_like)
+    step = torch.compile(lambda x: pause(x), mode="reduce-overhead")
+    x, other = torch.ones(8, device=devices()[0]), torch.compile(lambda x: x.T)
+    during(gate, lambda: [step(x) for _ in range(2)], partial(other, torch.ones(2, 2)))

@@ -106,8 +106,8 @@ def _own_steps(target: Target) -> None:
 
 
 def _warm_ups(target: Target) -> None:
-    target.provide(turns=_turns.WARM_UPS, at_work_on=_turns.at_work_on)
-    turn = locked("_fxtl_turns")
+    target.provide(warm_ups=_turns.WARM_UPS, at_work_on=_turns.at_work_on)
+    turn = locked("_fxtl_warm_ups")
     # Torch's own lock must always be taken first, and `__init__` takes it inside.
     first = [turn] * (not target.has("graph_capture_lock"))
     target.edit("CUDAGraphTreeManager.__init__", within("_fxtl_at_work_on(device_index)"), *first)
@@ -129,8 +129,8 @@ def _on_gpu_of(inputs: list[Any]) -> AbstractContextManager[object]:
 
 @PATCH.step("torch._inductor.compile_fx")
 def functions(target: Target) -> None:
-    without_trees = within("_fxtl_on_gpu_of(inputs)"), locked("_fxtl_turns")
-    target.edit("cudagraphify_impl", *without_trees, turns=_turns.WARM_UPS, on_gpu_of=_on_gpu_of)
+    without_trees = within("_fxtl_on_gpu_of(inputs)"), locked("_fxtl_warm_ups")
+    target.edit("cudagraphify_impl", *without_trees, warm_ups=_turns.WARM_UPS, on_gpu_of=_on_gpu_of)
     if target.source.mentions("nonlocal compiled_fn"):
         edits = [
             prologue("_fxtl_own = _fxtl_PerCaller()"),
