@@ -25,6 +25,7 @@ from .lookup import DETOUR, Detour, Legacy, Repeat, find, give, has_seeded, hold
 seeds_start_streams = False
 kept_apart = RaceCount()  # draws that found another stream in torch's generator
 after_seeding: list[Callable[[Stream], None]] = []  # for the patch thread_seeds
+around_gpu_draws: Any = None  # for the patch cuda_captures: makes a context manager for a GPU
 _FIRST_SEED = ON_CPU.real.initial_seed()  # a random one, chosen by torch
 
 
@@ -83,7 +84,10 @@ def draw(place: Device, key: Key, run: Action, operator: object, args: tuple[Any
             result = stream.use_copy(lambda copy: run(_before_draw(owner, stream, copy, kind)))
             if result is not ELSEWHERE:
                 return result
-    return place.run(_draw_from_torchs, place, job, owner, stream, kind, run)
+    if around_gpu_draws is None or key == CPU:
+        return place.run(_draw_from_torchs, place, job, owner, stream, kind, run)
+    with around_gpu_draws(key):
+        return place.run(_draw_from_torchs, place, job, owner, stream, kind, run)
 
 
 def _draw_from_torchs(
