@@ -93,6 +93,12 @@ def _each_patch(patches: dict[str, dict[str, str]]) -> None:
             show("", f"({patch['reason']})", 35)
 
 
+def _has_unfit_library(name: str) -> bool:
+    from .._runtime import apply, report
+
+    return not report.why_off() and bool(apply.unfit_libraries[name])
+
+
 def main(*, as_json: bool, verbose: bool = False) -> int:
     report = gather()
     if as_json:
@@ -112,7 +118,7 @@ def main(*, as_json: bool, verbose: bool = False) -> int:
     misfits = {
         name: patch
         for name, patch in patches.items()
-        if patch["state"] == "failed" or "stands aside" in patch["reason"]
+        if patch["state"] == "failed" or _has_unfit_library(name)
     }
     if shown := patches if verbose else misfits:
         print(f"\n{'PATCH':22}{'STATE':13}PREVENTS")

@@ -1,14 +1,16 @@
 """Holds one thread still inside PyTorch while another works. Events only, and no sleeps."""
 
-import os
 import threading
 from collections.abc import Callable
+from os.path import dirname
+from pkgutil import iter_modules
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._dynamo import convert_frame
 
-from .. import _patches
+from .._patches import PATCHES
+from .._state.callers import programs
 from .._state.locks import Lock
 
 TIMEOUT = 90  # seconds; only a hang gets this far
@@ -130,24 +132,10 @@ class _WatchedLock:
         self._lock.release()
 
 
-def _note_wait(self: Lock, count: Callable[[Lock], None] = Lock.note_wait) -> None:
-    count(self)
-    _tell_of_waiting()
-
-
-def _let_dynamo_trace_races() -> None:
-    """Dynamo skips all files of the patches' folders. In those, the names of all files but the
-    race's begin with "_", so that can be narrowed."""
-    rules, home = torch._dynamo.trace_rules, os.path.join(_patches.__path__[0], "")
-    if home in rules.SKIP_DIRS:
-        rules.SKIP_DIRS.remove(home)
-        rules.SKIP_DIRS += (os.path.join(home, p.area, n, "_") for n, p in _patches.PATCHES.items())
-        rules._recompile_re()
-
-
-_let_dynamo_trace_races()
+programs.update(f"{patch.package}.race" for patch in PATCHES.values())
+programs.update(f"{__package__}.{module.name}" for module in iter_modules([dirname(__file__)]))
 convert_frame.compile_lock = _WatchedLock(convert_frame.compile_lock)
-Lock.note_wait = _note_wait  # type: ignore[method-assign]
+Lock.note_wait = lambda self: _tell_of_waiting()  # type: ignore[method-assign]
 
 
 def start(work: Work, gate: Gate | None = None) -> Worker:

@@ -14,7 +14,7 @@ from typing import Any
 from .._errors import NotNeeded, Unfamiliar
 from .._state.helpers import Listener, listeners
 from .._state.shared_changes import assignment
-from .._state.slots import MutableSlot, Slot
+from .._state.slots import Slot
 from .functions import all_functions, nested_code, reachable_functions
 from .module_globals import add_property, to_properties
 from .recompile import Edit, edit_in_place, original_code, take_back
@@ -48,7 +48,6 @@ class Target:
         # What was done, for the auditor.
         self.edits: list[tuple[FunctionType, list[Edit]]] = []
         self.attributes: list[tuple[str, str]] = []  # a full name, and what became of it
-        self.race_counts: list[Any] = []
         self.others: list[Target] = []
         self._undo: list[Callable[[], object]] = []
 
@@ -138,13 +137,11 @@ class Target:
         """Have this listener told of what threads do."""
         self.change(partial(_start_listening, listener), partial(_stop_listening, listener))
 
-    def declare(self, full_name: str, when: str) -> None:
-        """Tell the auditor of an attribute that the patch replaces only at certain times."""
+    def declare(self, full_name: str, when: str, undo: Callable[[], object] = int) -> None:
+        """Tell the auditor of a change that the patch makes only at certain times. One that would
+        outlast the work for which it was made needs an `undo`."""
+        self._undo.append(undo)
         self.attributes.append((full_name, when))
-
-    def count(self, count: Any) -> None:
-        """Add its `races_prevented` to the patch's figure in the report."""
-        self.race_counts.append(count)
 
     def isolate(self, slots: Mapping[str, Slot], *, quick_in: Collection[str] = ()) -> None:
         """Make these globals thread-local. `quick_in` names the functions that warm calls use."""
@@ -163,8 +160,6 @@ class Target:
     def _move(self, name: str, slot: Slot) -> None:
         self._undo.append(add_property(self.source, name, slot))
         self.declare(f"{self.module.__name__}.{name}", "has a value for each thread")
-        if not isinstance(slot, MutableSlot):  # nobody looks whose that one is not
-            self.count(slot)
 
     def provide(self, **helpers: object) -> None:
         """Add the names that templates use. They outlast an undo, for calls under way."""

@@ -34,7 +34,8 @@ _seen: dict[str, ModuleType] = {}
 _applied: dict[str, list[Target]] = {name: [] for name in PATCHES}
 _not_needed: dict[str, dict[str, str]] = {name: {} for name in PATCHES}
 _off: dict[str, tuple[str, str]] = {}
-_aside: dict[str, dict[str, str]] = {name: {} for name in PATCHES}  # why, for each library
+# For each patch, the libraries whose code it does not fit, and why.
+unfit_libraries: dict[str, dict[str, str]] = {name: {} for name in PATCHES}
 
 
 def outcome(name: str) -> tuple[str, str]:
@@ -44,7 +45,10 @@ def outcome(name: str) -> tuple[str, str]:
     modules = PATCHES[name].modules
     waiting = [m for m in modules if m not in _seen and m not in _not_needed[name]]
     waiting = list(dict.fromkeys(m if _in_torch(m) else _package(m) for m in waiting))
-    notes = [f"the part for {library} stands aside: {why}" for library, why in _aside[name].items()]
+    notes = [
+        f"the part for {library} is left out: {why}"
+        for library, why in unfit_libraries[name].items()
+    ]
     if _applied[name]:
         notes += [f"more follows when {', '.join(waiting)} is imported"] * bool(waiting)
         return "applied", "; ".join(notes)
@@ -85,7 +89,7 @@ def _version(module: str) -> Version:
 
 def _active(module: str) -> list[str]:
     names = [name for name in TARGETS.get(module, ()) if name in WANTED and name not in _off]
-    return [name for name in names if _package(module) not in _aside[name]]
+    return [name for name in names if _package(module) not in unfit_libraries[name]]
 
 
 @contextmanager
@@ -166,7 +170,7 @@ def _does_not_fit(name: str, module: str, cause: str) -> None:
         return _fail(name, cause)
     settings.debug(f"{name}: stands aside: {cause}")
     with _lock:
-        _aside[name][_package(module)] = cause
+        unfit_libraries[name][_package(module)] = cause
         for target in _applied[name][::-1]:
             if _package(target.module.__name__) == _package(module):
                 _applied[name].remove(target)

@@ -10,6 +10,10 @@ import sys
 from . import report, settings
 
 _NOT_IN_FORCE = ("failed", "disabled", "stands_aside")
+_UNSEEN = """\
+  This is no proof of a right result. Most patches prevent their race without seeing it, and
+  these races are neither prevented nor seen: on your own objects, on plain settings, on Python's
+  and NumPy's generators, in libraries that have no patch, and the others in docs/limits.md."""
 
 
 @functools.cache  # once in each process, for a child may run both kinds of handler
@@ -30,13 +34,13 @@ def _summary() -> str:
     off = [f"{name} ({p['reason']})" for name, p in patches.items() if p["state"] in _NOT_IN_FORCE]
     lines = ["what happened in this process"]
     for title, items, otherwise in (
-        ("Prevented", prevented, "nothing that can be counted"),
+        ("Prevented", prevented, "nothing that was counted"),
         ("Seen and not prevented", seen, "nothing"),
         ("Patches that were not in force", off, "none"),
     ):
         lines.append(f"  {title}:{'' if items else ' ' + otherwise}")
         lines += (f"    - {item}" for item in items)
-    return "\n".join(lines)
+    return "\n".join([*lines, _UNSEEN])
 
 
 def _at_exit() -> None:

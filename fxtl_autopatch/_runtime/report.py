@@ -44,18 +44,9 @@ def report() -> dict[str, Any]:
 def _counted(name: str, state: str) -> dict[str, Any]:
     if state != "applied":
         return {"state": state, "prevented": None, "note": "not in force"}
-    from . import apply
-
-    race_counts = {
-        id(count): count for target in apply.applied(name) for count in target.race_counts
-    }
-    if not race_counts:
-        return {"state": state, "prevented": None, "note": "cannot be counted cheaply"}
-    return {
-        "state": state,
-        "prevented": sum(t.races_prevented for t in race_counts.values()),
-        "note": "",
-    }
+    if not (patch := sys.modules[PATCHES[name].package].PATCH).counts:
+        return {"state": state, "prevented": None, "note": "its race leaves no event to count"}
+    return {"state": state, "prevented": patch.prevented, "note": ""}
 
 
 def assert_active(*patches: str) -> None:
@@ -81,7 +72,8 @@ def assert_active(*patches: str) -> None:
             )
         elif name not in apply.WANTED:
             problem = f"it is opt-in. Set FXTL_ENABLE={name} before torch is imported."
-        elif "stands aside" in (reason := apply.outcome(name)[1]):
+        elif apply.unfit_libraries[name]:
+            reason = apply.outcome(name)[1]
             problem = f"{reason}. Upgrade fxtl_autopatch, or go back to the library you had."
         else:
             continue

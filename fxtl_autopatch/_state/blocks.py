@@ -82,7 +82,6 @@ class Switch(Slot):
         for block in reversed(blocks):
             if block.is_open and block.switch is self:
                 return block  # type: ignore[no-any-return]
-        self.races_prevented += len(self.holders) > (None in self.holders)
         return self
 
     def get(self) -> Any:

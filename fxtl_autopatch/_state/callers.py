@@ -9,16 +9,9 @@ import sys
 from types import FrameType
 
 # Modules that only pass a call on.
-_RELAYS = (
-    "contextlib",
-    "unittest.mock",
-    "torch.utils._config_module",
-    "fxtl_autopatch._patches",
-    "fxtl_autopatch._steps",
-    "fxtl_autopatch._streams",
-    "fxtl_autopatch._state",
-    "fxtl_autopatch._torch",
-)
+_RELAYS = ("contextlib", "unittest.mock", "torch.utils._config_module", "fxtl_autopatch._")
+# Modules of this package that are programs like a user's. The harness of the races lists them.
+programs: set[str] = set()
 # Torch's test cases open blocks around a user's tests.
 _FIXTURES = ("torch.testing", "torch._dynamo.test", "torch._inductor.test")
 
@@ -29,7 +22,7 @@ def _first_frame_outside(
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         name = str(frame.f_globals.get("__name__"))
-        if name.endswith(".race") or not (name.startswith(prefixes) or name in exactly):
+        if name in programs or not (name.startswith(prefixes) or name in exactly):
             break
         frame = frame.f_back
     return frame

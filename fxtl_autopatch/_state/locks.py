@@ -16,7 +16,6 @@ from typing import Any
 from . import shared_changes
 from .blocks import Switch
 from .mutex import Mutex
-from .slots import RaceCount
 
 
 class _Level:
@@ -26,9 +25,8 @@ class _Level:
         _levels.add(self)
 
 
-class Lock(RaceCount):
+class Lock:
     def __init__(self, *, admits_helpers: bool = True) -> None:
-        super().__init__()
         self._level, self._admits_helpers = Switch(_Level()), admits_helpers
 
     def mutex(self) -> Any:
@@ -38,7 +36,7 @@ class Lock(RaceCount):
         return level.mutex
 
     def note_wait(self) -> None:
-        self.races_prevented += 1
+        """For the harness of the races to replace, which must know when a thread has to wait."""
 
     def is_held_elsewhere(self) -> bool:
         """Whether it is held by a thread that this one does not work for."""
@@ -57,10 +55,9 @@ class Lock(RaceCount):
             level.is_held = False
 
 
-def lock_of(subject: object, count: RaceCount, *, admits_helpers: bool = True) -> Lock:
+def lock_of(subject: object, *, admits_helpers: bool = True) -> Lock:
     """The lock of this one object. It lasts for as long as some thread has it or waits for it."""
     with shared_changes.lock:
-        count.races_prevented += id(subject) in _by_subject
         return _by_subject.setdefault(id(subject), Lock(admits_helpers=admits_helpers))
 
 

@@ -61,10 +61,6 @@ class _View:
     def __init__(self, module: Any) -> None:
         vars(self).update(_module=module, _slots={})
 
-    @property
-    def races_prevented(self) -> int:
-        return sum(slot.races_prevented for slot in list(self._slots.values()))
-
     def __getattr__(self, name: str) -> Any:
         own = self._slots[name].get() if name in self._slots else None
         return own or self._shared(name)

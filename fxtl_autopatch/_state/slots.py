@@ -10,22 +10,12 @@ from typing import Any
 from .threads import Values, local
 
 
-class RaceCount:
-    """Counts how often a thread was kept from another's state."""
-
-    __slots__ = ("races_prevented",)
-
-    def __init__(self) -> None:
-        self.races_prevented = 0
-
-
-class Slot(RaceCount):
+class Slot:
     """A value that starts as `shared` in every thread."""
 
     __slots__ = ("holders", "shared")
 
     def __init__(self, shared: Any = None) -> None:
-        super().__init__()
         self.shared = shared
         # Who holds another value. While that is nobody, a read need not ask which thread it is.
         self.holders: set[object] = set()
@@ -35,7 +25,6 @@ class Slot(RaceCount):
             values = local.values
             if self in values:
                 return values[self]
-            self.races_prevented += 1
         return self.shared
 
     def set(self, value: Any) -> None:

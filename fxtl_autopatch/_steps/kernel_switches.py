@@ -15,4 +15,3 @@ def as_a_choice(target: Target, generator: str, *, by_user: bool = True) -> None
         choosing=kernel_choices.choosing,
         bindings=kernel_choices.BINDINGS,
     )
-    target.count(kernel_choices.overlaps)

@@ -22,11 +22,14 @@ class Patch:
         *,
         needs: tuple[str, ...] = FOR_ISOLATION,
         opt_in: bool = False,
+        counts: bool = False,
         needed_until: Version | None = None,
     ) -> None:
         self.prevents = prevents
         self.needs = needs  # patches without which this one would do harm
         self.opt_in = opt_in  # off unless FXTL_ENABLE names it
+        # Whether the patch can see an event that stock would have got wrong, and how many it has.
+        self.counts, self.prevented = counts, 0
         self.needed_until = needed_until  # the first torch on which others are safe without it
         self.steps: dict[str, Step] = {}
         self.lifetimes: dict[str, tuple[Version | None, Version | None]] = {}

@@ -62,7 +62,6 @@ def in_turns(lock: Lock, *functions: str) -> Step:
     def step(target: Target) -> None:
         for function in functions:
             target.edit(function, locked("_fxtl_turns"), turns=lock)
-        target.count(lock)
 
     return step
 

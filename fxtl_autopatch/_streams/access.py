@@ -15,7 +15,6 @@ import torch
 
 from .._state.company import note_use, others_may_compute
 from .._state.jobs import MAIN, Clock, Job
-from .._state.slots import RaceCount
 from .._state.threads import JOB, current_job, local
 from . import kernels, marks, scripts, tapes, turns
 from .devices import CPU, ELSEWHERE, EVERY_GPU, ON_CPU, Action, Device, Key, PerGpu, Stream
@@ -23,7 +22,6 @@ from .lookup import DETOUR, Detour, Legacy, Repeat, find, give, has_seeded, hold
 
 # Off without the patch random_streams. Only a compile then has streams of its own.
 seeds_start_streams = False
-kept_apart = RaceCount()  # draws that found another stream in torch's generator
 after_seeding: list[Callable[[Stream], None]] = []  # for the patch thread_seeds
 around_gpu_draws: Any = None  # for the patch cuda_captures: makes a context manager for a GPU
 _FIRST_SEED = ON_CPU.real.initial_seed()  # a random one, chosen by torch
@@ -77,13 +75,11 @@ def draw(place: Device, key: Key, run: Action, operator: object, args: tuple[Any
         if type(stream) is Repeat and [draw[0] for draw in [*stream.draws][:1]] != [kind]:
             stream.draws.clear()  # another kind of draw would run on into other threads' numbers
             stream = find(owner, key)
-    if place.held is not stream:
-        kept_apart.races_prevented += 1
-        # Only on the CPU does every operator take a generator, so that two can draw at once.
-        if key == CPU and (place.is_busy or stream.stays_out):
-            result = stream.use_copy(lambda copy: run(_before_draw(owner, stream, copy, kind)))
-            if result is not ELSEWHERE:
-                return result
+    # Only on the CPU does every operator take a generator, so that two can draw at once.
+    if place.held is not stream and key == CPU and (place.is_busy or stream.stays_out):
+        result = stream.use_copy(lambda copy: run(_before_draw(owner, stream, copy, kind)))
+        if result is not ELSEWHERE:
+            return result
     if around_gpu_draws is None or key == CPU:
         return place.run(_draw_from_torchs, place, job, owner, stream, kind, run)
     with around_gpu_draws(key):

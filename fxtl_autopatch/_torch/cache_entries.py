@@ -22,6 +22,7 @@ from .._state.threads import owner
 _FIELDS = ("code", "compile_id", "backend", "trace_annotation", "check_fn", "guard_manager")
 
 _FEW_MISSES = 16  # more than a compile that ends during other threads' look-ups causes
+_stopped_reordering: list[Callable[[bool], None]] = []  # torch's switch, once it has been used
 # The thread and code of each frame in the callback. C++ has a bare pointer to that code's cache.
 in_callback: dict[object, tuple[int, CodeType]] = {}
 # Every compile whose cache is still there.
@@ -110,14 +111,23 @@ class Compile:
 def _stop_reordering() -> bool:
     """A hit moves its entry to the front, past other threads' look-ups, which then miss. Where
     that cannot be turned off, a second entry for the same code makes such misses all but end."""
-    if switch := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None):
+    switch = getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None)
+    if switch and not _stopped_reordering:
         switch(False)
+        _stopped_reordering.append(switch)
     return bool(switch)
 
 
+def reorder_again() -> None:
+    while _stopped_reordering:
+        _stopped_reordering.pop()(True)
+
+
 def add_guard(manager: Any, passes: Callable[[Any], bool], reason: str) -> None:
-    add = manager.root.add_lambda_guard
-    add(passes, [reason], *[None] * ("arg2" in add.__doc__))  # newer ones take the user's stack
+    try:
+        manager.root.add_lambda_guard(passes, [reason])
+    except TypeError:  # newer versions also take the user's stack
+        manager.root.add_lambda_guard(passes, [reason], None)
 
 
 def _hidden_manager(passes: Callable[[Any], bool] | None) -> Any:

@@ -34,25 +34,17 @@ def switches(config: Any, keys: Iterable[str]) -> list[Switch]:
     return [_switch(*entry) for entry in entries(config, keys)]
 
 
-all_switches: list[Switch] = []
-
-
 def _switch(config: Any, key: str) -> Switch:
     entry = config._config[key]
     if not hasattr(entry, "user_override"):
         return _in_table(config, key)
     with shared_changes.lock:
         if "_fxtl_switch" not in vars(entry):
-            switch = vars(entry)["_fxtl_switch"] = _new_switch(entry.user_override)
+            switch = vars(entry)["_fxtl_switch"] = Switch(entry.user_override)
             # Only entries that have been patched pay for the property.
             access = property(lambda _: switch.get(), lambda _, value: switch.set(value))
             entry.__class__ = type(type(entry).__name__, (type(entry),), {"user_override": access})
     return entry._fxtl_switch  # type: ignore[no-any-return]
-
-
-def _new_switch(value: object) -> Switch:
-    all_switches.append(switch := Switch(value))
-    return switch
 
 
 class _Table(MutableMapping[str, Any]):
@@ -90,5 +82,5 @@ def _in_table(config: Any, key: str) -> Switch:
             vars(config)["_config"] = _Table(config._config)
         table: _Table = config._config
         if key not in table.switches:
-            table.switches[key] = _new_switch(table[key])
+            table.switches[key] = Switch(table[key])
         return table.switches[key]

@@ -16,12 +16,10 @@ from typing import Any
 import torch
 
 from .._state.blocks import Block, Switch
-from .._state.slots import RaceCount
 from .._state.threads import get_ident
 
 Key = tuple[Any, ...]  # the name of a setter in torch._C, and the arguments before the value
 
-overlaps = RaceCount()
 # Each is called when a user's block takes a switch from another thread's, with that block.
 on_conflict: list[Callable[["Choice"], None]] = []
 _open: list["Choice"] = []
@@ -103,7 +101,6 @@ class Choice:
                     claim.hand_back()
                 claim.rivals.remove(claim)
         if self in _open:
-            overlaps.races_prevented += self.has_overlapped and bool(self.claims)
             _open.remove(self)
         self.found_open = []  # or each block would keep the one before it alive
         if self._block is not None:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._rewrite.functions import nested_code, reachable_functions
+from .._state.callers import programs
 
 _HOME = os.path.dirname(os.path.dirname(__file__))
 # Not `_races`, whose functions are there to be compiled.
@@ -54,7 +55,7 @@ def hide_package() -> None:
     loaded = [name for name in list(sys.modules) if "fxtl" in name and name.startswith(_PREFIXES)]
     for name in {"fxtl_autopatch", *loaded} - _hidden:
         module = sys.modules[name]
-        if not (name.endswith(".race") or getattr(module.__spec__, "_initializing", False)):
+        if not (name in programs or getattr(module.__spec__, "_initializing", False)):
             _hidden.add(name)
             for function in reachable_functions(module):
                 for code in nested_code(function.__code__):

@@ -29,7 +29,7 @@ from fxtl_autopatch._races.harness import (
     need,
     scenario,
 )
-from fxtl_autopatch._races.on_device import devices, dropout_at, place_in_stream, together
+from fxtl_autopatch._races.on_device import calls_of, devices, dropout_at, place_in_stream, together
 
 
 def unrelated_thread():
@@ -318,6 +318,7 @@ def lone_thread_seeds_every_gpu():
 
 @scenario("(unharmed)")
 def triton_kernels_are_built_while_the_next_thread_traces():
+    put_off = calls_of(parallel_compiles._Kernel, "__init__")
     empty = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=empty.name, TRITON_CACHE_DIR=empty.name)
     torch._inductor.config.compile_threads = 2
@@ -342,7 +343,7 @@ def triton_kernels_are_built_while_the_next_thread_traces():
     steps = partial(step, first, one), partial(step, lambda x: x.cos().mean(), other)
     together = during(gate, *steps, may_wait=True)
     if os.environ.get("FXTL_DISABLE") != "1":
-        expect(parallel_compiles._put_off.races_prevented, "no build was put off")
+        expect(put_off, "no build was put off")
     torch.compiler.reset()
     expect(together == tuple(run() for run in steps), f"other kernels are cached than {together}")
     expect(counters["inductor"]["fxgraph_cache_hit"] == 4, "the cache lacks a graph")

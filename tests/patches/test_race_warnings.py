@@ -56,20 +56,20 @@ def test_a_late_fxtl_enable_is_named():
 def test_the_report_counts_only_where_threads_meet():
     code = """
         import json, fxtl_autopatch, torch
-        from fxtl_autopatch._patches.tracing.fx_patcher import race as tracing
+        from fxtl_autopatch._patches.compiling.stale_guards import race
         from fxtl_autopatch._races import work
         work.first_call(), work.symbolic_trace(work.Gate())(), work.export(work.Gate())()
         print(json.dumps(fxtl_autopatch.report()))
-        tracing.eager_module_during_symbolic_trace()
+        race.value_changed_during_a_compile()
     """
     done = python(code, FXTL_REPORT=1)
     assert {patch["prevented"] for patch in last_json(done)["patches"].values()} == {0, None}
     patches = json.loads(done.stderr[done.stderr.index("]: {") + 3 :])["patches"]
-    assert patches["fx_patcher"]["prevented"] > 0
+    assert patches["stale_guards"]["prevented"] == 1
     assert patches["code_generation"] == {
         "state": "applied",
         "prevented": None,
-        "note": "cannot be counted cheaply",
+        "note": "its race leaves no event to count",
     }
 
 
@@ -95,10 +95,16 @@ libraries.train(libraries.trainer(libraries.arguments()))
 libraries.with_adapters("first")(steps.torch.ones(2, 4), adapter_names=["first"] * 2)
 trials.lone_trainer_and_tokenizer()
 """
-TWO_SEEDS = """
-from fxtl_autopatch._patches.random.random_streams import race
-torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
-race.seeded_draws_beside_another_thread()
+NO_RACE = """
+from concurrent.futures import ThreadPoolExecutor
+from torch.utils.flop_counter import FlopCounterMode
+net, x = steps.Net(), torch.ones(2, 4)
+compiled = torch.compile(net, backend="aot_eager")
+compiled(x)
+with ThreadPoolExecutor(2) as pool, FlopCounterMode(display=False):
+    list(pool.map(lambda seed: (torch.manual_seed(seed), torch.rand(1), net(x)), range(8)))
+with ThreadPoolExecutor(2) as pool:
+    list(pool.map(compiled, [x] * 8))
 """
 
 
@@ -110,11 +116,11 @@ def counts(program):
 def test_every_count_stays_0_in_one_thread():
     found = counts(ONE_THREAD)
     assert [name for name, count in found.items() if count] == []
-    assert list(found.values()).count(0) > 30
+    assert list(found.values()).count(0) > 6
 
 
-def test_a_job_that_compiles_nothing_counts_only_its_own_race():
-    assert [name for name, count in counts(TWO_SEEDS).items() if count] == ["random_streams"]
+def test_threads_that_have_no_race_are_credited_nothing():
+    assert [name for name, count in counts(NO_RACE).items() if count] == []
 
 
 def test_each_process_that_imports_torch_reports():
@@ -129,12 +135,13 @@ def test_each_process_that_imports_torch_reports():
 def test_the_summary_says_in_words_what_was_prevented_and_what_was_not():
     code = (
         OVERLAP
-        + "from fxtl_autopatch._patches.tracing.fx_patcher import race as tracing\n"
-        + "tracing.eager_module_during_symbolic_trace()"
+        + "from fxtl_autopatch._patches.compiling.stale_guards import race\n"
+        + "race.value_changed_during_a_compile()"
     )
     said = python(code, FXTL_REPORT=" Summary ", FXTL_RACES="off").stderr
     prevented, seen = said[said.index("Prevented:") :].split("Seen and not prevented:")
-    assert "modules being traced into another thread's graph (fx_patcher" in prevented
+    assert "a value that changed as it compiled (stale_guards, counted 1)" in prevented
+    assert "neither prevented nor seen" in seen
     assert "conflicting kernel choices at " in seen
 
 

@@ -148,7 +148,7 @@ def test_a_changed_library_stands_aside_unless_it_was_asked_for(tmp_path):
     code = f"import torch, peft.utils.integrations, accelerate; {STATES}"
     patch = last_json(python(code, PYTHONPATH=tmp_path, FXTL_STRICT=1))["model_loading"]
     assert patch["state"] == "applied"
-    assert "the part for peft stands aside" in patch["reason"]
+    assert "the part for peft is left out" in patch["reason"]
     demanded = {"PYTHONPATH": tmp_path, "FXTL_ENABLE": "model_loading"}
     assert "PatchError" in python(code, FXTL_STRICT=1, status=1, **demanded).stderr
     assert not json.loads(cli("status", "--json", status=1, **demanded).stdout)["protected"]

@@ -26,7 +26,7 @@ def test_helpers_get_in_and_others_do_not():
             assert through(lock) and pool.submit(through, lock).result(60)
             ask.set()
             other.join(60)
-    assert (answers, lock.races_prevented) == ([False], 1)
+    assert answers == [False]
 
 
 def test_an_interrupt_at_any_call_leaves_it_free():

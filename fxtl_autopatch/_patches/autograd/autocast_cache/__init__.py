@@ -10,21 +10,22 @@ import torch
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import surround
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import get_ident, owner
 from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("a trainer getting no gradient beside an evaluation", needs=())
 
 _inside: dict[int, int] = {}  # the threads under autocast, and the id of whom each works for
-_overlaps = RaceCount()
+_have_overlapped = False
 
 
 def _entered() -> None:
-    if not _overlaps.races_prevented:
+    global _have_overlapped
+    if not _have_overlapped:
         _inside[get_ident()] = id(owner())
-        _overlaps.races_prevented += len(set(_inside.values())) > 1
-    if _overlaps.races_prevented:
+        if len(set(_inside.values())) > 1:
+            _have_overlapped = True
+    if _have_overlapped:
         torch.set_autocast_cache_enabled(False)  # for this thread, until the block ends
 
 
@@ -40,4 +41,3 @@ def apply(target: Target) -> None:
     target.edit("autocast.__enter__", entering, entered=_entered)
     leaving = surround("torch.clear_autocast_cache()", by="BODY\n_fxtl_left()")
     target.edit("autocast.__exit__", leaving, left=_left)
-    target.count(_overlaps)

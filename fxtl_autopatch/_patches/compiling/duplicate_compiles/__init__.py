@@ -13,7 +13,6 @@ import torch
 from fxtl_autopatch._rewrite.edits import prologue, require, surround, within
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import note_use
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import get_ident
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._torch.cache_entries import (
@@ -24,10 +23,11 @@ from fxtl_autopatch._torch.cache_entries import (
     mark_invalid,
     real_entries,
     region,
+    reorder_again,
 )
 from fxtl_autopatch._torch.compile_lock import DYNAMO
 
-PATCH = Patch("repeated compiles using up the recompile limit", needs=())
+PATCH = Patch("repeated compiles using up the recompile limit", needs=(), counts=True)
 
 _LOOK_AGAIN = """
 if _fxtl_miss.look(has_waited=False):
@@ -39,7 +39,6 @@ with compile_lock, _fxtl_dynamo.held():
     BODY
 """
 _KEY = "_fxtl_compiles"
-_reuses = RaceCount()
 
 
 class CacheMiss:
@@ -63,7 +62,7 @@ class CacheMiss:
             if earlier.serves(self.frame.f_locals, _backend(self.callback), region()):
                 if not _ranks_compile_together():
                     self.found = earlier.one_shot(missed=not has_waited)
-                _reuses.races_prevented += self.found is not None
+                PATCH.prevented += self.found is not None
                 break
         return self.found is not None
 
@@ -129,10 +128,11 @@ def apply(target: Target) -> None:
         CacheMiss=CacheMiss,
         dynamo=DYNAMO,
     )
+    when = "stops moving a hit to the front, once that has made other threads miss"
+    target.declare("torch._dynamo's cache", when, reorder_again)
     if target.has_feature("_get_cache_entries_for_region", since=(2, 13)):
         target.replace("_get_cache_entries_for_region", _without_one_shots)
         target.replace("_get_total_cache_entry_count", lambda stock: lambda c: len(real_entries(c)))
-    target.count(_reuses)
 
 
 @PATCH.step("torch._dynamo.guards")

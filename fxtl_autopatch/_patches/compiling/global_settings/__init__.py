@@ -19,12 +19,12 @@ from fxtl_autopatch._patches.compiling.global_settings import (
 from fxtl_autopatch._rewrite.edits import prologue, require, substitute, surround, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.namespaces import BUILTINS
-from fxtl_autopatch._state.slots import RaceCount, Slot
+from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import get_ident
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._torch.kernel_choices import others_have_chosen
 
-PATCH = Patch("a compile undoing settings that another thread made", needs=())
+PATCH = Patch("a compile undoing settings that another thread made", needs=(), counts=True)
 
 # Each setter's setting, and the function and arguments that repeat its call.
 _SETTERS = {
@@ -65,7 +65,6 @@ for _fxtl_attempt in _fxtl_attempts():
 _ATTEMPTS = 4
 _watches: dict["Watch", None] = {}
 _can_retry = Slot(False)
-_left_alone = RaceCount()
 
 
 class Watch:
@@ -89,7 +88,7 @@ class Watch:
             return (lambda *args: None) if unsafe else setter
 
         def repeat(*args: object, **kwargs: object) -> None:
-            _left_alone.races_prevented += 1
+            PATCH.prevented += 1
             try:  # this thread may have set it too, while it traced
                 self.foreign[setting]()
             except (RuntimeError, TypeError):  # as the other thread's call did
@@ -154,7 +153,6 @@ def apply(target: Target) -> None:
             in_cpp = surround("_C._set_default_dtype(d)", by=f"{note}\nBODY")
             edit = in_cpp if setter == "set_default_dtype" else prologue(note)
             module.edit(setter, require(argument), edit)
-    target.count(_left_alone)
 
 
 PATCH.step("torch._functorch._aot_autograd.logging_utils")(anomaly_detection.lines_of_the_backward)

@@ -8,7 +8,6 @@ queue at that graph and look again. Warm calls take no lock.
 from fxtl_autopatch._rewrite.edits import holding, require, surround, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("a first backward compiling twice, or beside a compile")
@@ -17,23 +16,22 @@ PATCH = Patch("a first backward compiling twice, or beside a compile")
 _METHOD = f"""
 if self.compiled_bw is not None:
     return self.compiled_bw
-with {holding("_fxtl_lock_of(self, _fxtl_waits)")}:
+with {holding("_fxtl_lock_of(self)")}:
     BODY
 """
 _INLINE = f"""
 if CompiledFunction.compiled_bw is None:
-    with {holding("_fxtl_lock_of(CompiledFunction, _fxtl_waits)")}:
+    with {holding("_fxtl_lock_of(CompiledFunction)")}:
         BODY
 """
 
 
 @PATCH.step("torch._functorch._aot_autograd.runtime_wrappers")
 def apply(target: Target) -> None:
-    target.provide(lock_of=lock_of, waits=(waits := RaceCount()))
+    target.provide(lock_of=lock_of)
     if target.has_feature("_AutogradBackwardCompiler", since=(2, 12)):
         edits = require("self.compiled_bw is not None"), wrap_body(_METHOD)
         target.edit("_AutogradBackwardCompiler.get_or_compile", *edits)
     else:
         edit = surround("if CompiledFunction.compiled_bw is None: ...", by=_INLINE)
         target.edit_naming("compiled_bw", edit)
-    target.count(waits)

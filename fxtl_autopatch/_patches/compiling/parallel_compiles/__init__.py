@@ -16,7 +16,7 @@ from fxtl_autopatch._patches.compiling.inductor_lowering import INDUCTOR
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
-from fxtl_autopatch._state.slots import RaceCount, Slot
+from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._torch.compile_lock import DYNAMO
 
@@ -30,7 +30,6 @@ _LOOK_EVERY = 0.02  # seconds between two looks for a waiting thread
 _NEEDS_KERNELS_EARLY = ("max_autotune", "max_autotune_gemm", "benchmark_fusion", "cpp_wrapper")
 _turn = Slot(None)
 _turns: list["_Turn"] = []  # of the threads that are compiling, or waiting to
-_put_off = RaceCount()
 
 
 class _Turn:
@@ -112,7 +111,6 @@ def _unless_awaited(scope: dict[str, Any]) -> None:
         if len(_turns) > 1:
             kernels = {name: _Kernel(scope, name) for name in futures}
             turn.kernels += kernels.values()
-            _put_off.races_prevented += 1
             return scope.update(kernels)
         concurrent.futures.wait(builds, _LOOK_EVERY)
 
@@ -140,4 +138,3 @@ def builds(target: Target) -> None:
     target.edit("AsyncCompile.submit", noting, started=_started)
     edit = prologue("_fxtl_unless_awaited(scope)")
     target.edit("AsyncCompile.wait", edit, unless_awaited=_unless_awaited)
-    target.count(_put_off)

@@ -20,11 +20,11 @@ from fxtl_autopatch._rewrite.edits import prologue, surround, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute, waits_of_others
 from fxtl_autopatch._state.namespaces import original
-from fxtl_autopatch._state.slots import RaceCount, Slot
+from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._torch.cache_entries import add_guard
 
-PATCH = Patch("a graph keeping a value that changed as it compiled", needs=())
+PATCH = Patch("a graph keeping a value that changed as it compiled", needs=(), counts=True)
 
 _SCALARS = (
     bool,
@@ -43,7 +43,6 @@ _BY_VALUE = ("EQUALS_MATCH", "CONSTANT_MATCH")
 _BY_IDENTITY = ("ID", "BOOL", "NONE", "FUNCTION", "CLOSURE", "BUILTIN", "CLASS", "MODULE")
 _MOVED_BY_TRACING = ("JVP_NESTING", "._current_level")
 _compile = Slot(None)
-_discarded = RaceCount()
 
 
 def _name(source: Any) -> str:
@@ -139,13 +138,12 @@ def _disarm(guards: Any) -> None:
     if current is not None and current.is_stale and current.waits != waits_of_others():
         manager = getattr(guards, "guard_manager", None) or guards.check_fn
         add_guard(manager, lambda _: False, "another thread changed a value during the compile")
-        _discarded.races_prevented += 1
+        PATCH.prevented += 1
 
 
 @PATCH.step("torch._dynamo.convert_frame")
 def frames(target: Target) -> None:
     target.edit("ConvertFrameAssert.__call__", within("_fxtl_traced()"), traced=_compiling)
-    target.count(_discarded)
 
 
 @PATCH.step("torch._dynamo.variables.builder")

@@ -12,7 +12,6 @@ from fxtl_autopatch._patches.export.shared_parameters import whole_model_view
 from fxtl_autopatch._rewrite.edits import locked, substitute, within
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import owner
 from fxtl_autopatch._steps.patch import Patch
 
@@ -38,7 +37,7 @@ def buffers(target: Target) -> None:
 
 @PATCH.step("torch.export._trace")
 def exports(target: Target) -> None:
-    lock = functools.partial(lock_of, count=(waits := RaceCount()), admits_helpers=False)
+    lock = functools.partial(lock_of, admits_helpers=False)
     # Where torch puts nothing back, what a forward does to a list must stay done. That is in every
     # export before 2.5, and in a strict one before 2.10.
     puts_back = "True" if target.version >= (2, 10) else "not strict"
@@ -46,4 +45,3 @@ def exports(target: Target) -> None:
     edits = [on_a_view] * (target.version >= (2, 5))
     target.provide(lock_of=lock, model_view=whole_model_view)
     target.edit("_export", *edits, locked("_fxtl_lock_of(mod)"))
-    target.count(waits)

@@ -29,9 +29,11 @@ def apply(target: Target) -> None:
         math=MATH,
         prepare_dynamo=_prepare_dynamo,
     )
-    target.count(BUILTINS)
     for name in ("builtins.max", "builtins.min"):
         target.declare(name, "is a dispatching function while a non-strict export runs")
+    target.declare(
+        "torch._dynamo.variables", "is given Python's own max and min as an export begins"
+    )
     target.declare("math.__class__", "has a property for each function while an export runs")
 
 

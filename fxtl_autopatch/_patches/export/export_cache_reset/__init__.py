@@ -15,15 +15,12 @@ import torch
 from fxtl_autopatch._rewrite.edits import substitute, surround, under
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.jobs import has_stopped
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import get_ident, owner
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._torch.cache_entries import compiles, in_callback
 from fxtl_autopatch._torch.compile_lock import DYNAMO
 
 PATCH = Patch("strict export freeing other threads' compiled code", needs=("duplicate_compiles",))
-
-_kept = RaceCount()
 
 
 def _others_use(code: CodeType | None = None) -> bool:
@@ -34,9 +31,7 @@ def _others_use(code: CodeType | None = None) -> bool:
         thread = made.thread() if made else None
         if made and thread is not None and thread is not owner() and not has_stopped(thread):
             used += [] if made.is_gone() else [made.frame_code()]
-    found = any(code is None or code is other for other in used)
-    _kept.races_prevented += found
-    return found
+    return any(code is None or code is other for other in used)
 
 
 @PATCH.step("torch._dynamo.functional_export", since=(2, 9))
@@ -57,7 +52,6 @@ def one_function(target: Target) -> None:
         dynamo=DYNAMO,
         unless_in_use=_unless_in_use,
     )
-    target.count(_kept)
 
 
 def _unless_in_use(stock: Callable[[Any], None]) -> Callable[[Any], None]:

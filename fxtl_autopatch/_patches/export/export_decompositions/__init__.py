@@ -70,4 +70,3 @@ def apply(target: Target) -> None:
     target.wrap_context("_override_composite_implicit_decomp", _on_own_tables)
     for name in _TABLES:
         target.declare(f"torch._ops.OpOverload.{name}", "is a property during run_decompositions")
-    target.count(_own)

@@ -17,7 +17,6 @@ from fxtl_autopatch._rewrite.edits import holding, require, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._state.locks import lock_of
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import local
 from fxtl_autopatch._steps.patch import Patch
 
@@ -28,7 +27,7 @@ _FIRST_LAUNCH_ALONE = f"""
 if self._fxtl_launched == id(self) and len(self.launchers) == 1:
     BODY
 else:
-    with {holding("_fxtl_lock_of(self, _fxtl_waits)")}:
+    with {holding("_fxtl_lock_of(self)")}:
         try:
             BODY
         finally:
@@ -38,11 +37,10 @@ else:
 
 @PATCH.step("torch._inductor.runtime.triton_heuristics")
 def inductor(target: Target) -> None:
-    tuner, waits = target.get("CachingAutotuner"), RaceCount()
+    tuner = target.get("CachingAutotuner")
     target.change(lambda: setattr(tuner, "_fxtl_launched", None), lambda: None)
     edits = require("self.launchers"), wrap_body(_FIRST_LAUNCH_ALONE)
-    target.edit("CachingAutotuner.run", *edits, lock_of=lock_of, waits=waits)
-    target.count(waits)
+    target.edit("CachingAutotuner.run", *edits, lock_of=lock_of)
 
 
 def _on_its_gpu(module: Any) -> AbstractContextManager[object]:

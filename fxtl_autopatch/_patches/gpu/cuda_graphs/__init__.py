@@ -118,7 +118,6 @@ def _warm_ups(target: Target) -> None:
         keeping = substitute("clear_cublas_manager()", by="_fxtl_workspaces(self.stream, HERE)")
         for name in ("CUDAWarmupNode.run", "CUDAGraphNode._record"):
             target.edit(name, keeping, workspaces=_turns.workspaces)
-    target.count(_turns.WARM_UPS)
 
 
 def _on_gpu_of(inputs: list[Any]) -> AbstractContextManager[object]:

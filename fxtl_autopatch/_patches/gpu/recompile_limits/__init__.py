@@ -17,18 +17,18 @@ import torch
 
 from fxtl_autopatch._rewrite.edits import prologue, substitute, wrap_body
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import local
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._torch.cache_entries import real_entries, region
 
-PATCH = Patch("several GPUs using up one recompile limit", needs=("duplicate_compiles",))
+PATCH = Patch(
+    "several GPUs using up one recompile limit", needs=("duplicate_compiles",), counts=True
+)
 
 Places = dict[str, int]  # an expression as guards write it, and the GPU that it led to
 # Keys in the frame's state, which a reset forgets along with the cache.
 _COMPILES, _AT_LIMIT = "_fxtl_gpus_of_compiles", "_fxtl_gpus_at_limit"
 _CURRENT_GPU = re.compile(r"\.current_device(_index)?\(\)$")
-_spared = RaceCount()
 
 
 def _gpu_of(value: object) -> int | None:
@@ -84,7 +84,7 @@ def _for_each_gpu(stock: Callable[..., Any], frame: Any, frame_state: Any) -> Ca
             own_id = compile_id.frame_compile_id - len(others)
             own_id = dataclasses.replace(compile_id, frame_compile_id=own_id)
             verdict = stock(_without(size, others, frame), own_id)
-            _spared.races_prevented += not verdict[0]
+            PATCH.prevented += not verdict[0]
         own = [places for n, places in compiles.items() if places and n not in others]
         # A refused compile counts against the accumulated limit too, so it must have a GPU.
         places = compiles[compile_id.frame_compile_id] = own[-1] if own and verdict[0] else {}
@@ -148,7 +148,6 @@ def limits(target: Target) -> None:
     target.edit(
         "CatchErrorsWrapper.__call__", stopping, stopped=_stopped, stop_one_gpu=_stop_one_gpu
     )
-    target.count(_spared)
 
 
 _NEEDS = (2, 7), "exceeds_recompile_limit"

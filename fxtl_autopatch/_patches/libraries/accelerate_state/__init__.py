@@ -19,7 +19,7 @@ from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.company import note_use, overlaps, runs_beside
 from fxtl_autopatch._state.jobs import MAIN, Job
 from fxtl_autopatch._state.namespaces import ClassAttribute
-from fxtl_autopatch._state.slots import RaceCount, Slot
+from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import current_job, owner
 from fxtl_autopatch._steps.environment import own_environment
 from fxtl_autopatch._steps.patch import Patch
@@ -60,7 +60,6 @@ class _Built:
 _newest = Home({})
 _own = Slot(None)
 _built: "weakref.WeakKeyDictionary[Any, _Built]" = weakref.WeakKeyDictionary()
-_kept_apart = RaceCount()
 
 
 def _copied(dicts: Dicts) -> Dicts:
@@ -86,7 +85,6 @@ def _before_a_change(accelerator: Any = None, precision: object = "") -> Home:
     with shared_changes.lock:
         home = _home()
         if home.is_used_by_another():
-            _kept_apart.races_prevented += 1
             home.users.discard(current_job())
             inherited = {"PartialState": home.process_state.copy()}
             if precision is None and any(job in home.users for job in current_job().line()):
@@ -119,7 +117,6 @@ def _using(accelerator: Any) -> None:
         is_new_here = built.builder != id(owner()) and _own.get() is not home
         # The second is a job that was quiet while its helper changed the state, and now goes on.
         if (is_shared and is_new_here) or (is_changed and home.is_used_by_another()):
-            _kept_apart.races_prevented += 1
             _take_along(accelerator, built)
         _move_in(built.home)
 
@@ -163,7 +160,6 @@ def states(target: Target) -> None:
     for kind in _CLASSES:
         target.replace(f"{kind}._shared_state", partial(_shared_state, kind))
         target.edit(f"{kind}._reset_state", prologue("_fxtl_change()"), change=_before_a_change)
-    target.count(_kept_apart)
 
 
 @PATCH.step("accelerate.accelerator")

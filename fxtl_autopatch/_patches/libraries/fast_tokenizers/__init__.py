@@ -19,7 +19,7 @@ from fxtl_autopatch._rewrite.edits import holding, require, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.mutex import Mutex
-from fxtl_autopatch._state.slots import RaceCount, Slot
+from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("one request's truncation or padding reaching another", needs=())
@@ -35,7 +35,7 @@ with _fxtl_turn(self, ({_SETTINGS})) as _fxtl_is_first:
 """
 _ONE_AT_A_TIME = f"""
 if _fxtl_has_two_languages(self):
-    with {holding("_fxtl_lock_of(self, _fxtl_waits)")}:
+    with {holding("_fxtl_lock_of(self)")}:
         BODY
 else:
     BODY
@@ -54,7 +54,6 @@ class _Call:
 _changed = threading.Condition(_mutex := Mutex())
 _calls: list[_Call] = []  # those that are running or waiting, oldest first
 _own = Slot(None)
-_waits = RaceCount()
 
 
 def _leave(call: _Call) -> None:
@@ -101,9 +100,7 @@ def _turn(tokenizer: Any, settings: Any) -> Iterator[bool]:
         _leave(call)
         call.tokenizer, call.settings = id(rust), (*settings, call.splits)
         _calls.append(call)
-        if not _may_run(call):
-            _waits.races_prevented += 1
-            _changed.wait_for(lambda: _may_run(call))
+        _changed.wait_for(lambda: _may_run(call))
         is_first = not any(other.is_running and other.tokenizer == id(rust) for other in _calls)
         if is_first and call.splits is not None:
             rust.encode_special_tokens = call.splits
@@ -121,7 +118,6 @@ def tokenizers(target: Target) -> None:
     target.edit(f"{kind}.{name}", require("self._tokenizer"), wrap_body(_IN_TURN), turn=_turn)
     splits = "self.split_special_tokens if split_special_tokens is None else split_special_tokens"
     target.edit_naming(name, within(f"_fxtl_calling({splits})"), calling=_calling)
-    target.count(_waits)
 
 
 _WITH_LAYOUT = ("layoutlmv2", "layoutlmv3", "layoutxlm", "markuplm", "udop")
@@ -142,7 +138,7 @@ def languages(target: Target) -> None:
         # Before transformers 5, every tokenizer inherits one that does nothing.
         return switch is not None and switch.__module__ != target.module.__name__
 
-    target.provide(has_two_languages=has_two_languages, lock_of=lock_of, waits=_waits)
+    target.provide(has_two_languages=has_two_languages, lock_of=lock_of)
     for method in ("__call__", "encode"):
         target.edit(f"PreTrainedTokenizerBase.{method}", wrap_body(_ONE_AT_A_TIME))
 

@@ -20,16 +20,14 @@ from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute, others_use_torch
 from fxtl_autopatch._state.jobs import Clock, Job
 from fxtl_autopatch._state.namespaces import properties_of
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.generator_functions import on_a_detour
 from fxtl_autopatch._steps.lightning import in_fabric, in_trainer
 from fxtl_autopatch._steps.patch import Patch
 
-PATCH = Patch("isolate_rng rewinding other threads' random and NumPy", needs=())
+PATCH = Patch("isolate_rng rewinding other threads' random and NumPy", needs=(), counts=True)
 
 States = dict[str, Any]  # Lightning's, with the keys "python" and "numpy" among others
-_not_rewound = RaceCount()
 
 
 def _note_use(block: Job, since: int, users: set[str], name: str, value: object) -> None:
@@ -51,7 +49,7 @@ def _watching() -> Iterator[Callable[[States], States]]:
     def only_own(states: States) -> States:
         for key, seen in users.items():
             if "other" in seen or (not seen and others_use_torch()):
-                _not_rewound.races_prevented += "other" in seen
+                PATCH.prevented += "other" in seen
                 states = {name: state for name, state in states.items() if name != key}
         return {"python": None} | states
 
@@ -69,7 +67,6 @@ def isolating(target: Target) -> None:
     target.edit("isolate_rng", restoring, watching, on_a_detour(target), watching=_watching)
     for module in ("random", "numpy.random"):
         target.declare(f"{module}.__class__", "has properties inside isolate_rng, beside threads")
-    target.count(_not_rewound)
 
 
 @PATCH.step(*in_fabric("utilities.seed"))

@@ -14,15 +14,13 @@ from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.company import runs_beside
 from fxtl_autopatch._state.jobs import Job
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.lightning import in_fabric, in_trainer
 from fxtl_autopatch._steps.patch import Patch
 
-PATCH = Patch("Lightning trials sharing a log folder or a checkpoint", needs=())
+PATCH = Patch("Lightning trials sharing a log folder or a checkpoint", needs=(), counts=True)
 
 _picked: "weakref.WeakKeyDictionary[Job, set[str]]" = weakref.WeakKeyDictionary()
-_passed_over = RaceCount()
 
 
 def _is_taken(*parts: object) -> bool:
@@ -31,7 +29,7 @@ def _is_taken(*parts: object) -> bool:
     with shared_changes.lock:
         for job, paths in _picked.items():
             if path in paths and runs_beside(job):
-                _passed_over.races_prevented += 1
+                PATCH.prevented += 1
                 return True
         _picked.setdefault(current_job(), set()).add(path)
         return False
@@ -46,7 +44,6 @@ def _free_version(root: object, name: object, version: int) -> int:
 def _versions(logger: str, root: str, target: Target) -> None:
     edit = wrap_body("BODY", returning=f"_fxtl_free_version(self.{root}, self.name, HERE)")
     target.edit(f"{logger}._get_next_version", edit, free_version=_free_version)
-    target.count(_passed_over)
 
 
 PATCH.step(*in_fabric("loggers.csv_logs"))(partial(_versions, "CSVLogger", "_root_dir"))

@@ -13,16 +13,14 @@ from fxtl_autopatch._rewrite.edits import substitute, surround, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.jobs import Job
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.lightning import in_trainer
 from fxtl_autopatch._steps.patch import Patch
 
-PATCH = Patch("Lightning trainers crashing in their progress bars", needs=())
+PATCH = Patch("Lightning trainers crashing in their progress bars", needs=(), counts=True)
 
 # The bars that are running on rich's own console. All but one are nested in one thread.
 _on_the_console: "weakref.WeakKeyDictionary[Any, Job]" = weakref.WeakKeyDictionary()
-_own_consoles = RaceCount()
 _UNLESS_TAKEN = """
 if (_fxtl_console := _fxtl_own_console(self, self._console_kwargs)) is None:
     BODY
@@ -36,7 +34,7 @@ def _own_console(bar: Any, options: dict[str, Any]) -> Any:
         if all(job.has_ended() or job.thread is own.thread for job in jobs):
             _on_the_console[bar] = own
             return None
-    _own_consoles.races_prevented += 1
+    PATCH.prevented += 1
     plain = {"force_terminal": False, "force_jupyter": False, "force_interactive": False}
     return importlib.import_module("rich.console").Console(**options | plain)
 
@@ -56,4 +54,3 @@ def bars(target: Target) -> None:
     )
     stopping = wrap_body("try:\n    BODY\nfinally:\n    _fxtl_stopped(self)")
     target.edit("RichProgressBar._stop_progress", stopping, stopped=_stopped)
-    target.count(_own_consoles)

@@ -52,7 +52,8 @@ def _swapping(target: Target, *functions: str) -> None:
 def _real_initialisers(target: Target) -> None:
     """A library that is imported during another thread's load finds dispatchers in nn.init."""
     if type(table := target.get("TORCH_INIT_FUNCTIONS")) is dict:
-        table.update({name: original(function) for name, function in table.items()})
+        real = {name: original(function) for name, function in table.items()}
+        target.change(partial(table.update, real), partial(table.update, table.copy()))
 
 
 def _defines(target: Target, function: str) -> bool:

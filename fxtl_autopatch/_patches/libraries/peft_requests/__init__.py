@@ -65,7 +65,6 @@ def _own_hooks(model: str, target: Target) -> None:
         own_hook=_own_hook,
         in_dynamo=torch.compiler.is_dynamo_compiling,
     )
-    target.count(_requests)
 
 
 PATCH.step("peft.tuners.lora.model")(partial(_own_hooks, "LoraModel"))

@@ -10,13 +10,11 @@ from typing import Any
 
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._steps.patch import Patch
 
-PATCH = Patch("one safe_globals() block ending another early", needs=())
+PATCH = Patch("one safe_globals() block ending another early", needs=(), counts=True)
 
 _open_blocks: list[tuple[object, frozenset[object]]] = []  # each manager, and its classes
-_overlaps = RaceCount()
 
 
 def _open(manager: object, classes: Any) -> None:
@@ -26,7 +24,7 @@ def _open(manager: object, classes: Any) -> None:
 def _close(manager: object) -> None:
     for block in [block for block in list(_open_blocks) if block[0] is manager][-1:]:
         _open_blocks.remove(block)
-        _overlaps.races_prevented += not block[1].isdisjoint(_in_blocks())
+        PATCH.prevented += not block[1].isdisjoint(_in_blocks())
 
 
 def _in_blocks() -> set[object]:
@@ -46,5 +44,4 @@ def apply(target: Target) -> None:
     both = substitute("_marked_safe_globals_set", by="HERE | _fxtl_in_blocks()")
     target.edit("_get_safe_globals", both)
     target.edit("_get_user_allowed_globals", both)
-    target.count(_overlaps)
     target.edit("_clear_safe_globals", prologue("_fxtl_clear_blocks()"))

@@ -18,16 +18,14 @@ from fxtl_autopatch._patches.random.random_state._python_draws import copy_in_us
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within, wrap_body
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.namespaces import view_of
-from fxtl_autopatch._state.slots import RaceCount
 from fxtl_autopatch._steps import generator_functions, gpu_generator_functions
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._streams import access
 from fxtl_autopatch._streams.devices import CPU, gpus_started
 from fxtl_autopatch._streams.lookup import find, holder, load
 
-PATCH = Patch("a compile rewinding other threads' random numbers")
+PATCH = Patch("a compile rewinding other threads' random numbers", counts=True)
 
-_not_rewound = RaceCount()  # compiles during which another thread drew from the same stream
 # Torch saves the current GPU's generator, which may well be another thread's.
 _UNLESS_ON_COPIES = surround(
     "torch.cuda.set_rng_state()", by="if _fxtl_copy_in_use.get() is None: BODY"
@@ -42,7 +40,7 @@ def _compiling() -> Iterator[None]:
     uses = (stream := find(holder(), CPU)).uses
     with access.on_copies(), python_draws.with_a_copy():
         yield
-    _not_rewound.races_prevented += stream.uses != uses
+    PATCH.prevented += stream.uses != uses
 
 
 @PATCH.step("torch._dynamo.convert_frame")
@@ -56,7 +54,6 @@ def frames(target: Target) -> None:
         target.edit("CatchErrorsWrapper.__call__", skipping)
         target.declare("random.__class__", "has properties at the end of a compile")
     target.edit("preserve_global_state", *edits, compiling=_compiling, copy_in_use=copy_in_use)
-    target.count(_not_rewound)
 
 
 @contextmanager

@@ -35,7 +35,6 @@ def seeds(target: Target) -> None:
     target.listen(TakesTurns())
     target.change(*assignment(access, "seeds_start_streams", True))
     target.change(forks.register, lambda: None)
-    target.count(access.kept_apart)
 
 
 PATCH.step("torch.cuda.random")(gpu_generator_functions.readers_and_writers)

@@ -21,7 +21,7 @@ from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.callers import called_by_user
 from fxtl_autopatch._state.helpers import Listener
 from fxtl_autopatch._state.jobs import MAIN, Job
-from fxtl_autopatch._state.slots import MutableSlot, RaceCount, Slot
+from fxtl_autopatch._state.slots import MutableSlot, Slot
 from fxtl_autopatch._state.threads import CALLERS_CONTEXT, current, current_job, this_thread
 from fxtl_autopatch._steps.patch import Patch
 from fxtl_autopatch._torch.config_options import entries, is_per_context
@@ -91,7 +91,6 @@ _patches: ContextVar[tuple[tuple[Any, Any], ...]] = ContextVar("open patches", d
 _in_patch_method = Slot(False)
 _before = MutableSlot(dict, for_helper=None)  # what torch will put back, by id(entry)
 _copies_of_main: dict[int, Any] = {}  # by id(entry)
-_handed_on = RaceCount()
 
 
 def _is_untouched_copy(entry: Any, value: Any) -> bool:
@@ -110,7 +109,6 @@ def _read(entry: Any) -> Any:
     if value is unset and job is not MAIN:
         value = _copies_of_main.get(id(entry), unset)
         value = unset if _is_untouched_copy(entry, value) else value
-    _handed_on.races_prevented += value is not unset
     return own if value is unset else value
 
 
@@ -214,4 +212,3 @@ def apply(target: Target) -> None:
         for method, on in methods.items():
             target.edit(f"_ImplicationConfigPatch.{method}", patching("self.config", on))
     target.listen(_AcrossTasks())
-    target.count(_handed_on)

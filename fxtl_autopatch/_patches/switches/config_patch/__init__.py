@@ -18,13 +18,9 @@ from fxtl_autopatch._state.helpers import lent
 from fxtl_autopatch._state.slots import copy_for_helper
 from fxtl_autopatch._state.threads import Values, current, local
 from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.config_options import all_switches, is_per_context, switches
+from fxtl_autopatch._torch.config_options import is_per_context, switches
 
 PATCH = Patch("config.patch() and dynamic= leaking or sticking", needed_until=(2, 12))
-
-
-class _AllOptions:
-    races_prevented = property(lambda _: sum(switch.races_prevented for switch in all_switches))
 
 
 def _unless_per_context() -> None:
@@ -47,7 +43,7 @@ def apply(target: Target) -> None:
         called_by_user=called_by_user,
     )
     target.replace("ConfigModule._make_closure_patcher", lambda stock: _make_closure_patcher)
-    target.count(_AllOptions())
+    target.declare("torch._dynamo.config", "and its kin have a property for each patched option")
     # The cached hash may be of another thread's options.
     target.edit(
         "ConfigModule.get_hash", require("self._is_dirty"), prologue("self._is_dirty = True")

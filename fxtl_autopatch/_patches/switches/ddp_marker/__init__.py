@@ -34,4 +34,3 @@ def apply(target: Target) -> None:
     target.edit("DistributedDataParallel._get_active_ddp_module", either)
     own_marker = ClassAttribute(lambda _: _active.get())
     target.replace("DistributedDataParallel._active_ddp_module", lambda _: own_marker)
-    target.count(_active)

@@ -22,7 +22,7 @@ from fxtl_autopatch._state.blocks import Block, Switch
 from fxtl_autopatch._state.callers import called_by_user, calling_module
 from fxtl_autopatch._state.helpers import Listener
 from fxtl_autopatch._state.jobs import Job
-from fxtl_autopatch._state.slots import RaceCount, Slot
+from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import current_job
 from fxtl_autopatch._steps.patch import Patch
 
@@ -36,7 +36,6 @@ LIBRARIES: set[str] = set()  # the packages that set the dtype only in order to 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LEFT_SET = "default dtype"  # a key in `Job.own`: one that it has set, and has had to imitate
 _FOUND = "default dtype at first"  # another: the one that it began with
-_kept_apart = RaceCount()
 
 
 @dataclass
@@ -100,7 +99,6 @@ def _by_user(dtype: Any) -> Any:
         imitate(None)  # another thread may be switching off the mode of this worker's last task
     imitate(None if claim.is_real else dtype)
     claim.imitation = None if claim.is_real else ref(mode.get())
-    _kept_apart.races_prevented += not claim.is_real
     job.own[_LEFT_SET] = None if claim.is_real or ends else dtype
     return dtype if claim.is_real else None
 
@@ -151,7 +149,6 @@ def _by_library(dtype: Any) -> Any:
         torch._C._set_default_dtype(dtype)  # at once, for the newcomers are about to rely on it
     else:
         imitate(scope.imitated_before if ends else dtype)
-        _kept_apart.races_prevented += not ends
     if ends:
         scope.end()
     return dtype if scope.is_real else None
@@ -178,7 +175,6 @@ class _Follows(Listener):
         if scopes and _inside.get() is not scopes[0]:
             imitate(scopes[0].before)
             scopes[0].newcomers.append(mode.get())
-            _kept_apart.races_prevented += 1
             if scopes[0] not in company.stretches:  # it has ended meanwhile
                 scopes[0].end()
 
@@ -234,7 +230,6 @@ def apply(target: Target) -> None:
     target.declare("torch.overrides.__class__", f"has a property for has_torch_function {when}")
     target.declare("torch.Tensor.__new__", f"is defined {when}")
     target.declare("torch.ScriptFunction.__call__", f"is wrapped, as is ScriptMethod's, {when}")
-    target.count(_kept_apart)
 
 
 @PATCH.step("torch._dynamo.variables.torch")

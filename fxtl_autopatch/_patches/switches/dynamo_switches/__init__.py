@@ -18,6 +18,7 @@ from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("fullgraph=True or skipped guards reaching other calls", needs=())
 
+_SETTERS = ("set_fullgraph_compiled_frame_count", "set_eval_frame_override")
 _ONE_CALLER_ONLY = """
 if _fxtl_callers.several or (_fxtl_callers.first != _fxtl_get_ident() and _fxtl_callers.add()):
     return False
@@ -28,6 +29,7 @@ BODY
 class _Callers:
     def __init__(self, eval_frame: Any) -> None:
         self.names, self.first, self.several = vars(eval_frame), 0, False
+        self.stock = {name: self.names[name] for name in _SETTERS if name in self.names}
 
     def add(self) -> bool:
         """Note this thread. Returns whether it is not the only one."""
@@ -59,10 +61,11 @@ def apply(target: Target) -> None:
     target.edit(
         "_is_skip_guard_eval_unsafe_stance",
         wrap_body(_ONE_CALLER_ONLY),
-        callers=_Callers(target.module),
+        callers=(callers := _Callers(target.module)),
         get_ident=get_ident,
     )
     target.declare(
         "torch._dynamo.eval_frame: the setter behind fullgraph=True",
         "does nothing once two threads have called compiled code",
+        lambda: callers.names.update(callers.stock),
     )

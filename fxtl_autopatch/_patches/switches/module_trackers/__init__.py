@@ -49,7 +49,6 @@ def _own_hooks(tracker: str, target: Target) -> None:
     own = [substitute(hook, by="_fxtl_only_for(self, HERE)") for hook in hooks]
     target.edit(f"{tracker}.__enter__", *own, prologue("_fxtl_begin(self)"), only_for=_only_for)
     target.edit(f"{tracker}.__exit__", prologue("_fxtl_end(self)"), begin=_begin, end=_end)
-    target.count(_tracking)
 
 
 PATCH.step("torch.utils.module_tracker")(partial(_own_hooks, "ModuleTracker"))

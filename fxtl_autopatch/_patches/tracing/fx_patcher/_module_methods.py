@@ -31,7 +31,6 @@ if not _fxtl_in_dynamo():
                 return _fxtl_call.begin()(self, {arguments})
             finally:
                 _fxtl_call.end()
-    _fxtl_{route}_patch.races_prevented += 1
 BODY
 """
 _MAY_HOLD_A_PROXY = " or kwargs or len(args) != 1 or type(args[0]) is not _fxtl_Tensor"
@@ -161,7 +160,6 @@ def routers_for(target: Target) -> dict[str, Router]:
         router = routers[name] = _routers[function]
         home.edits.append((function, [edit]))
         home.declare(f"torch.nn.Module.{name}", "has its edited code only while a trace runs")
-        home.count(router.patch)
         home.provide(**{route: router, f"{route}_patch": router.patch})
     home.provide(local=local, Tensor=torch.Tensor)
     return routers
