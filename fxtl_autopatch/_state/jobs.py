@@ -50,8 +50,12 @@ class Job:
     drew_at = -1
     observers: tuple[Any, ...] = ()  # those that follow its random draws; see `_streams/`
     # If it has seeded: the number of a seeded helper that has ended, and that helper's streams.
-    streams_for_helpers: tuple[int, dict[Any, Any]] = (0, {})
+    streams_for_helpers: tuple[int, dict[str | int, Any]] = (0, {})
     restores_every_gpu = False  # whether it has called `set_rng_state_all`
+    # With the patch thread_seeds, its worker's streams, while this task draws in a recompute.
+    streams_set_aside: dict[str | int, Any] | None = None
+    first_dtype: Any = None  # the default dtype that it had before it first set one
+    imitated_dtype: Any = None  # one that it has set and has had to imitate, for whoever joins it
 
     def __init__(
         self, thread: threading.Thread | None, parent: "Job | None" = None, number: int = 0
@@ -61,8 +65,10 @@ class Job:
         self.parent = parent
         self.number = number  # the time at which it was handed over, or 0 if nobody saw that
         self.blocks: dict[object, tuple[Any, ...]] = {}  # by switch, those that it was started in
-        self.own: dict[object, Any] = {}  # what it has set for good, which its helpers see too
-        self.streams: dict[Any, Any] = {}  # of random numbers, by device
+        # What it has set for good, which its helpers see too.
+        self.streams: dict[str | int, Any] = {}  # of random numbers, by device
+        self.options: dict[int, tuple[Any, ...]] = {}  # assignments to torch's config, by entry id
+        self.variables: dict[str, str] = {}  # what a library has put into `os.environ`
 
     @property
     def thread(self) -> threading.Thread | None:
@@ -91,15 +97,19 @@ class Job:
                 if not older.has_ended():
                     break
                 merged = Job(None, older.parent, parent.number)
-                merged.is_over, merged.own = True, older.own | parent.own
-                merged.streams = older.streams | parent.streams
+                merged.is_over = True
+                merged._take_settings(older, parent)
                 job.parent = merged
+
+    def _take_settings(self, *jobs: "Job") -> None:
+        for job in jobs:
+            self.streams |= job.streams
+            self.options |= job.options
+            self.variables |= job.variables
 
     def become_main(self) -> None:
         """In a forked child, the thread that forked is the main one, and keeps what it saw."""
-        for job in reversed(list(self.line())):
-            MAIN.own |= job.own
-            MAIN.streams |= job.streams
+        MAIN._take_settings(*reversed(list(self.line())))
         MAIN._thread, MAIN.blocks, MAIN.observers = self._thread, self.blocks, self.observers
 
 

@@ -21,12 +21,6 @@ from fxtl_autopatch._steps.patch import Step
 _PREFIXES = ("ACCELERATE_", "PL_")
 
 
-class _Variable(NamedTuple):
-    """A key in `Job.own`."""
-
-    name: str
-
-
 class _Write(NamedTuple):
     job: Any  # weakly
     value: str | None
@@ -51,7 +45,7 @@ class _Environment(Listener):
             if name.startswith(_PREFIXES):
                 job = current_job()
                 self._latest[name] = _Write(weakref.ref(job), value, self._before_others(name))
-                job.own[_Variable(name)] = value
+                job.variables[name] = value
             os.environ[name] = value
 
     def _before_others(self, name: str) -> str | None:
@@ -66,15 +60,14 @@ class _Environment(Listener):
             value = self._before_others(name)
             # If the program has set the variable itself since, that holds for every job.
             if name in self._latest and self._latest[name].value == os.environ.get(name):
-                key = _Variable(name)
-                value = next((j.own[key] for j in current_job().line() if key in j.own), value)
+                tables = (job.variables for job in current_job().line())
+                value = next((table[name] for table in tables if name in table), value)
         return default if value is None else value
 
     def waited_for(self, helper: Job) -> None:
         """As on stock, whoever waits for a helper goes on with what the helper has set."""
-        for key, value in () if helper.was_awaited else helper.own.copy().items():
-            if type(key) is _Variable:
-                current_job().own[key] = value
+        if not helper.was_awaited:
+            current_job().variables |= helper.variables
 
 
 _ENVIRONMENT = _Environment()

@@ -23,7 +23,6 @@ PATCH = Patch(
     "unseeded threads sharing one stream of random numbers", needs=("random_streams",), opt_in=True
 )
 
-_SET_ASIDE = "streams set aside"  # a key in `Job.own`
 _STEP = 0x9E3779B1  # odd, so that its multiples differ in the 32 bits that the generator uses
 
 
@@ -49,12 +48,12 @@ class _StreamForEveryThread(Listener):
 
     def task_begins(self, task: Job, previous: Job) -> None:
         """A pool's worker keeps its streams from task to task."""
-        earlier = previous.own.get(_SET_ASIDE) or previous.streams
+        earlier = previous.streams_set_aside or previous.streams
         kept = {CPU: self._new_stream()} | {
             k: s for k, v in earlier.items() if (s := lasting(v)) is not None
         }
         if _is_in_a_recompute(task):
-            task.own[_SET_ASIDE] = kept
+            task.streams_set_aside = kept
         else:
             task.streams |= kept
 

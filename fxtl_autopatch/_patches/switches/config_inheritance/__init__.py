@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within
@@ -61,8 +61,8 @@ class _Assignment:
 def _record(config: Any, key: str) -> None:
     entry, job = config._config[key], current_job()
     made = _Assignment(entry, entry.user_override.get())
-    earlier = job.own.get(_Option(id(entry)), ()) if made.task else ()
-    job.own[_Option(id(entry))] = (*(other for other in earlier if other.lasts()), made)
+    earlier = job.options.get(id(entry), ()) if made.task else ()
+    job.options[id(entry)] = (*(other for other in earlier if other.lasts()), made)
     _link(config, key)
 
 
@@ -70,17 +70,11 @@ class _AcrossTasks(Listener):
     """Torch keeps an assignment for the thread, so the helpers of its later tasks must see it."""
 
     def task_begins(self, task: Job, previous: Job) -> None:
-        task.own |= {key: made for key, made in previous.own.items() if type(key) is _Option}
-
-
-class _Option(NamedTuple):
-    """A key in `Job.own`."""
-
-    entry: int  # its id
+        task.options |= previous.options
 
 
 def _assigned(job: Job, entry: Any) -> Any:
-    for made in reversed(job.own.get(_Option(id(entry)), ())):
+    for made in reversed(job.options.get(id(entry), ())):
         if made.lasts():
             return made.value
     return _config._UNSET_SENTINEL

@@ -34,8 +34,6 @@ PATCH = Patch("threads that set a default dtype getting each other's")
 
 LIBRARIES: set[str] = set()  # the packages that set the dtype only in order to put it back
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_LEFT_SET = "default dtype"  # a key in `Job.own`: one that it has set, and has had to imitate
-_FOUND = "default dtype at first"  # another: the one that it began with
 
 
 @dataclass
@@ -79,7 +77,8 @@ def _by_user(dtype: Any) -> Any:
         return _by_torch(dtype)
     _drop_ended_claims()
     if imitated() is not None and job.thread not in _claims:  # it works inside another's scope
-        job.own[_LEFT_SET] = None if dtype == job.own.setdefault(_FOUND, seen()) else dtype
+        job.first_dtype = job.first_dtype or seen()
+        job.imitated_dtype = None if dtype == job.first_dtype else dtype
         return _by_torch(dtype)
     # The claim comes before the look at the others, so that two threads cannot miss each other.
     new = _Claim(job, seen(), came_first=False)
@@ -99,7 +98,7 @@ def _by_user(dtype: Any) -> Any:
         imitate(None)  # another thread may be switching off the mode of this worker's last task
     imitate(None if claim.is_real else dtype)
     claim.imitation = None if claim.is_real else ref(mode.get())
-    job.own[_LEFT_SET] = None if claim.is_real or ends else dtype
+    job.imitated_dtype = None if claim.is_real or ends else dtype
     return dtype if claim.is_real else None
 
 
@@ -165,7 +164,8 @@ def _by_torch(dtype: Any) -> Any:
 class _Follows(Listener):
     def waited_for(self, helper: Job) -> None:
         """As on stock, whoever waits for a helper goes on with the dtype that it has left set."""
-        if (dtype := helper.own.pop(_LEFT_SET, None)) is not None:
+        dtype, helper.imitated_dtype = helper.imitated_dtype, None
+        if dtype is not None:
             torch.set_default_dtype(dtype)
 
     def uses_torch(self) -> None:
