@@ -10,7 +10,7 @@ from ._index import NEEDED_UNTIL, OPT_IN, ROWS
 
 
 class Listed:
-    """A patch as the index has it. `_steps/patch.py` explains the fields."""
+    """A patch as the index has it. `_rewrite/patch.py` explains the fields."""
 
     def __init__(self, name: str, area: str, prevents: str, modules: str, needs: str) -> None:
         self.area, self.prevents = area, prevents

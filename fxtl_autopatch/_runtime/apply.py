@@ -15,12 +15,12 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from .. import _THREAD_POOLS
+from .._compiler import skipped_frames
 from .._errors import NotNeeded, PatchError, Unfamiliar, warn
 from .._patches import LIFETIMES, PATCHES, TARGETS
 from .._rewrite.source import Source, defining_module
 from .._rewrite.target import Target, Version
 from .._state import race_log
-from .._torch import skipped_frames
 from . import settings
 
 # All but the opt-in patches that are off, of which nothing is to be seen.

@@ -48,7 +48,7 @@ class Job:
     was_awaited = False  # whether some job has joined it, or taken its result
     # The time of its latest random draw or seed. A helper starts with its parent's.
     drew_at = -1
-    observers: tuple[Any, ...] = ()  # those that follow its random draws; see `_streams/`
+    observers: tuple[Any, ...] = ()  # those that follow its random draws; see `_random/`
     # If it has seeded: the number of a seeded helper that has ended, and that helper's streams.
     streams_for_helpers: tuple[int, dict[str | int, Any]] = (0, {})
     restores_every_gpu = False  # whether it has called `set_rng_state_all`

@@ -177,7 +177,7 @@ def finished_thread_is_freed():
 @scenario("(fault)")
 def missed_look_ups_leave_few_entries():
     """The misses are forced, by hiding the real entry's guards from C++ alone."""
-    from fxtl_autopatch._torch.cache_entries import add_guard, compiles, real_entries
+    from fxtl_autopatch._compiler.cache_entries import add_guard, compiles, real_entries
 
     def function(t):
         return t + 3

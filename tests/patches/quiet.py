@@ -265,7 +265,7 @@ def handler_waits_for_a_thread_that_draws():
         ours.append(sharing())
         theirs.append(own())
 
-    sys.modules["fxtl_autopatch._streams.draw_lock"]._PATIENCE = 0.01
+    sys.modules["fxtl_autopatch._random.draw_lock"]._PATIENCE = 0.01
     sharing, own, ours, theirs = _server(draw), _server(seeded), [], []
     torch.manual_seed(1)
     for drawn in _in_the_middle_of(lambda: (torch.get_rng_state(), draw())[1], handler):

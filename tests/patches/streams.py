@@ -209,7 +209,9 @@ def fork_while_another_thread_draws():
 def interrupt_at_any_call_of_a_draw_or_a_seed():
     def work_until(limit):
         def profile(frame, event, arg):
-            if event == "call" and frame.f_globals["__name__"].startswith("fxtl_autopatch._st"):
+            if event == "call" and frame.f_globals["__name__"].startswith(
+                ("fxtl_autopatch._state", "fxtl_autopatch._random")
+            ):
                 calls.append(None)
                 if len(calls) == limit:
                     raise KeyboardInterrupt

@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from fxtl_autopatch._compiler.config_options import is_per_context
 from fxtl_autopatch._patches.switches.stance.race import runs_eagerly
 from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
@@ -32,7 +33,6 @@ from fxtl_autopatch._races.harness import (
     start,
 )
 from fxtl_autopatch._races.work import X, inside
-from fxtl_autopatch._torch.config_options import is_per_context
 
 
 @scenario("config_patch", "AssertionError: (in __enter__|prior should be empty)")

@@ -165,7 +165,7 @@ torch.manual_seed(0)
 (thread := threading.Thread(target=torch.manual_seed, args=(1,))).start()
 thread.join(60)
 assert torch.initial_seed() == 1
-assert not [name for name in sys.modules if "patches.random." in name or "._streams" in name]
+assert not [name for name in sys.modules if "patches.random." in name or "._random" in name]
 """
     report = last_json(python(code, FXTL_DISABLE="Random, libraries"))
     off = {name for name, patch in PATCHES.items() if patch.area in ("random", "libraries")}

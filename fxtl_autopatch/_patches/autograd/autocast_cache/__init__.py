@@ -9,9 +9,9 @@ import torch
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import surround
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.threads import get_ident, owner
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("a trainer getting no gradient beside an evaluation", needs=())
 

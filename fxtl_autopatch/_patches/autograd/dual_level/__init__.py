@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from fxtl_autopatch._rewrite.edits import require, surround
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._state.shared_changes import shared_context
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("overlapping jvp calls losing their tangents", needs=())
 

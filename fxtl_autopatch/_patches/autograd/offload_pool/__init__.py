@@ -6,10 +6,10 @@ on the same GPU, but another thread's GPU would overwrite it at once. Now each t
 pool.
 """
 
+from fxtl_autopatch._context_managers.blocks import isolate_with_generator
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.slots import MutableSlot
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.user_blocks import isolate_with_generator
 
 PATCH = Patch("offloaded activations being overwritten by another GPU")
 

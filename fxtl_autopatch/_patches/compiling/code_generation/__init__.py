@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from fxtl_autopatch._rewrite.edits import substitute, surround
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.shared_changes import shared_context
 from fxtl_autopatch._state.threads import local
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("threads' first runs of one graph garbling its code")
 

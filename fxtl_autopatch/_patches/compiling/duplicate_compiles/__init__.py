@@ -10,12 +10,7 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._rewrite.edits import prologue, require, surround, within
-from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.company import note_use
-from fxtl_autopatch._state.threads import get_ident
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.cache_entries import (
+from fxtl_autopatch._compiler.cache_entries import (
     Compile,
     compiles,
     in_callback,
@@ -25,7 +20,12 @@ from fxtl_autopatch._torch.cache_entries import (
     region,
     reorder_again,
 )
-from fxtl_autopatch._torch.compile_lock import DYNAMO
+from fxtl_autopatch._compiler.compile_lock import DYNAMO
+from fxtl_autopatch._rewrite.edits import prologue, require, surround, within
+from fxtl_autopatch._rewrite.patch import Patch
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.company import note_use
+from fxtl_autopatch._state.threads import get_ident
 
 PATCH = Patch("repeated compiles using up the recompile limit", needs=(), counts=True)
 

@@ -13,9 +13,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("threads' first imports of the compiler breaking it", needs=())
 

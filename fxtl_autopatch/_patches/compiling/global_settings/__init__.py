@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._kernel_choices.choices import others_have_chosen
 from fxtl_autopatch._patches.compiling.global_settings import (
     _anomaly_detection as anomaly_detection,
 )
 from fxtl_autopatch._rewrite.edits import prologue, require, substitute, surround, within, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.namespaces import BUILTINS
 from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import get_ident
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.kernel_choices import others_have_chosen
 
 PATCH = Patch("a compile undoing settings that another thread made", needs=(), counts=True)
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._compiler.compile_lock import DYNAMO
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.slots import Slot
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.compile_lock import DYNAMO
 
 PATCH = Patch("GraphModules built during a compile staying eager")
 

@@ -4,9 +4,9 @@ Its pattern matchers keep the state of a match on themselves, and there is no en
 threads take turns. The lock is not Dynamo's, so a first backward need not wait for a trace.
 """
 
+from fxtl_autopatch._rewrite.common_steps import in_turns
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._state.locks import Lock
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import in_turns
 
 PATCH = Patch("crashes when several threads call compile_fx")
 

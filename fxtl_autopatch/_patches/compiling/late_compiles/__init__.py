@@ -12,9 +12,9 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("compiles failing once the main thread has returned", needs=())
 

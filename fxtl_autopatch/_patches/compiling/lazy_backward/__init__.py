@@ -6,9 +6,9 @@ queue at that graph and look again. Warm calls take no lock.
 """
 
 from fxtl_autopatch._rewrite.edits import holding, require, surround, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("a first backward compiling twice, or beside a compile")
 

@@ -6,9 +6,9 @@ second raises "Metric(s) {'is_forward'} have already been set in the current con
 thread has its own record.
 """
 
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.slots import MutableSlot
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("\"Metric(s) {'is_forward'} have already been set\"")
 

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from fxtl_autopatch._compiler.compile_lock import DYNAMO
 from fxtl_autopatch._patches.compiling.inductor_lowering import INDUCTOR
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._state.slots import Slot
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.compile_lock import DYNAMO
 
 PATCH = Patch(
     "threads waiting for each other's kernels to be built",

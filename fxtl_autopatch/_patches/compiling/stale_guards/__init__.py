@@ -16,13 +16,13 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._compiler.cache_entries import add_guard
 from fxtl_autopatch._rewrite.edits import prologue, surround, within, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute, waits_of_others
 from fxtl_autopatch._state.namespaces import original
 from fxtl_autopatch._state.slots import Slot
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.cache_entries import add_guard
 
 PATCH = Patch("a graph keeping a value that changed as it compiled", needs=(), counts=True)
 

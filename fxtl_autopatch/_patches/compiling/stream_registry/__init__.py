@@ -7,9 +7,9 @@ another thread's stream, or "Index not registered". Now each thread has its own 
 
 import sys
 
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.slots import MutableSlot
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("compiled code picking up another thread's streams")
 

@@ -7,8 +7,8 @@ Only the `raise` is edited, so a call that does not fail pays nothing.
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import surround
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch(
     "blaming threads for a real nested trace (adds a note)", needs=("fx_flag", "fx_patcher")

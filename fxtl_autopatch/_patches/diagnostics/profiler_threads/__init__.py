@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._rewrite.edits import prologue, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.jobs import has_stopped, name_of
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("a second profiler killing the process (adds an error)", needs=())
 

@@ -5,13 +5,13 @@ choice. Now they get a RaceWarning.
 import threading
 from functools import partial
 
+from fxtl_autopatch._kernel_choices.choices import Choice, on_conflict
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import race_log
 from fxtl_autopatch._state.callers import users_line
 from fxtl_autopatch._state.jobs import name_of
 from fxtl_autopatch._state.threads import known_threads
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.kernel_choices import Choice, on_conflict
 
 PATCH = Patch("the races that remain going unnoticed (adds warnings)", needs=())
 

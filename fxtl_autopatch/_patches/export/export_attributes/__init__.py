@@ -10,10 +10,10 @@ from typing import Any
 
 from fxtl_autopatch._patches.export.shared_parameters import whole_model_view
 from fxtl_autopatch._rewrite.edits import locked, substitute, within
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.threads import owner
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("export undoing another thread's changes to the model", needs=("shared_parameters",))
 

@@ -4,9 +4,9 @@ what it found.
 Now the last to end turns them on.
 """
 
+from fxtl_autopatch._kernel_choices.steps import as_a_choice
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.kernel_switches import as_a_choice
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("oneDNN and cuDNN staying off after exports overlap", needs=("backend_flags",))
 

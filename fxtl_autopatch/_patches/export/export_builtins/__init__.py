@@ -10,9 +10,9 @@ import builtins
 import sys
 
 from fxtl_autopatch._rewrite.edits import prologue, substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.namespaces import BUILTINS, MATH, behind
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("export replacing max, min and math.pow for everyone")
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._compiler.cache_entries import compiles, in_callback
+from fxtl_autopatch._compiler.compile_lock import DYNAMO
 from fxtl_autopatch._rewrite.edits import substitute, surround, under
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.jobs import has_stopped
 from fxtl_autopatch._state.threads import get_ident, owner
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.cache_entries import compiles, in_callback
-from fxtl_autopatch._torch.compile_lock import DYNAMO
 
 PATCH = Patch("strict export freeing other threads' compiled code", needs=("duplicate_compiles",))
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.slots import Slot
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("run_decompositions changing other threads' graphs")
 

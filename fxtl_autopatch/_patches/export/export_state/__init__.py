@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._compiler.compile_lock import DYNAMO
+from fxtl_autopatch._rewrite.common_steps import in_turns, per_thread
 from fxtl_autopatch._rewrite.edits import locked, prologue, substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import Lock
 from fxtl_autopatch._state.slots import MutableSlot, Slot
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import in_turns, per_thread
-from fxtl_autopatch._torch.compile_lock import DYNAMO
 
 PATCH = Patch("overlapping exports, saves and loads crashing")
 

@@ -6,11 +6,11 @@ threads queue for it.
 """
 
 from fxtl_autopatch._errors import NotNeeded
+from fxtl_autopatch._rewrite.common_steps import in_turns, per_thread
 from fxtl_autopatch._rewrite.edits import substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import Lock
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import in_turns, per_thread
 
 PATCH = Patch("other threads taking their ONNX-only branches")
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._compiler.compile_lock import DYNAMO
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import (
     prologue,
@@ -24,10 +25,9 @@ from fxtl_autopatch._rewrite.edits import (
     within,
     wrap_body,
 )
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.compile_lock import DYNAMO
 
 from . import _compiled_code as compiled_code
 from . import _dicts, _reach, _views

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
+from fxtl_autopatch._compiler.compile_lock import DYNAMO
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.blocks import Switch
 from fxtl_autopatch._state.threads import Values, local
-from fxtl_autopatch._torch.compile_lock import DYNAMO
 
 Members = dict[str, Any]
 Reader = Callable[[Any, str], Any]

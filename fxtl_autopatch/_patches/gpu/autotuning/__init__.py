@@ -14,11 +14,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fxtl_autopatch._rewrite.edits import holding, require, within, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.threads import local
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("two threads' first launch of a kernel crashing", needs=())
 

@@ -22,13 +22,13 @@ import torch
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._patches.gpu.cuda_graphs._turns import WARM_UPS, in_trees
+from fxtl_autopatch._random import access
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._state.shared_changes import assignment
 from fxtl_autopatch._state.threads import known_threads
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._streams import access
 
 from ._backward import clear_of_captures
 from ._claims import EVERY_GPU, Capture, Claim, captures

@@ -27,10 +27,10 @@ from fxtl_autopatch._rewrite.edits import (
     within,
     wrap_body,
 )
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.recompile import Edit
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.threads import current_job, local, owner
-from fxtl_autopatch._steps.patch import Patch
 
 from . import _turns
 

@@ -10,9 +10,9 @@ from collections import defaultdict
 from typing import Any
 
 from fxtl_autopatch._rewrite.edits import surround
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.slots import MutableSlot
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("reduce-overhead failing in any thread but one")
 

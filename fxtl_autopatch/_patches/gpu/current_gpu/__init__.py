@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._rewrite.edits import prologue, substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch('device="cuda" meaning the GPU of the first to compile', needs=())
 

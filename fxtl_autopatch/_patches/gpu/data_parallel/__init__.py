@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("DataParallel breaking a compiled model, or running it eagerly", needs=())
 

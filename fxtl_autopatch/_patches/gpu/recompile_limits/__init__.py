@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._compiler.cache_entries import real_entries, region
 from fxtl_autopatch._rewrite.edits import prologue, substitute, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.threads import local
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.cache_entries import real_entries, region
 
 PATCH = Patch(
     "several GPUs using up one recompile limit", needs=("duplicate_compiles",), counts=True

@@ -13,7 +13,9 @@ from functools import partial
 from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
+from fxtl_autopatch._patches.libraries._environment import own_environment
 from fxtl_autopatch._rewrite.edits import prologue, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.company import note_use, overlaps, runs_beside
@@ -21,8 +23,6 @@ from fxtl_autopatch._state.jobs import MAIN, Job
 from fxtl_autopatch._state.namespaces import ClassAttribute
 from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import current_job, owner
-from fxtl_autopatch._steps.environment import own_environment
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("Trainers skipping each other's optimizer steps", needs=())
 

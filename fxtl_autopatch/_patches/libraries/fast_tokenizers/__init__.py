@@ -16,11 +16,11 @@ from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import holding, require, within, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.mutex import Mutex
 from fxtl_autopatch._state.slots import Slot
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("one request's truncation or padding reaching another", needs=())
 

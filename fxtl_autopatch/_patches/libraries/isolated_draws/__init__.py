@@ -15,15 +15,15 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from fxtl_autopatch._patches.libraries._lightning import in_fabric, in_trainer
+from fxtl_autopatch._random.steps import on_a_detour
 from fxtl_autopatch._rewrite.edits import surround, within
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute, others_use_torch
 from fxtl_autopatch._state.jobs import Clock, Job
 from fxtl_autopatch._state.namespaces import properties_of
 from fxtl_autopatch._state.threads import current_job
-from fxtl_autopatch._steps.generator_functions import on_a_detour
-from fxtl_autopatch._steps.lightning import in_fabric, in_trainer
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("isolate_rng rewinding other threads' random and NumPy", needs=(), counts=True)
 

@@ -9,14 +9,14 @@ import os
 import weakref
 from functools import partial
 
+from fxtl_autopatch._patches.libraries._lightning import in_fabric, in_trainer
 from fxtl_autopatch._rewrite.edits import substitute, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.company import runs_beside
 from fxtl_autopatch._state.jobs import Job
 from fxtl_autopatch._state.threads import current_job
-from fxtl_autopatch._steps.lightning import in_fabric, in_trainer
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("Lightning trials sharing a log folder or a checkpoint", needs=(), counts=True)
 

@@ -9,13 +9,13 @@ import importlib
 import weakref
 from typing import Any
 
+from fxtl_autopatch._patches.libraries._lightning import in_trainer
 from fxtl_autopatch._rewrite.edits import substitute, surround, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.jobs import Job
 from fxtl_autopatch._state.threads import current_job
-from fxtl_autopatch._steps.lightning import in_trainer
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("Lightning trainers crashing in their progress bars", needs=(), counts=True)
 

@@ -3,9 +3,9 @@
 `seed_everything` leaves the seed in `os.environ`. Now each job reads back its own.
 """
 
-from fxtl_autopatch._steps.environment import own_environment
-from fxtl_autopatch._steps.lightning import in_fabric, in_trainer
-from fxtl_autopatch._steps.patch import Patch
+from fxtl_autopatch._patches.libraries._environment import own_environment
+from fxtl_autopatch._patches.libraries._lightning import in_fabric, in_trainer
+from fxtl_autopatch._rewrite.patch import Patch
 
 PATCH = Patch("reset_seed() going back to another trial's seed", needs=())
 

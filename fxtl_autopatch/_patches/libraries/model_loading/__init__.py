@@ -13,14 +13,14 @@ from types import ModuleType
 from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
+from fxtl_autopatch._patches.libraries._lightning import in_fabric, in_trainer
 from fxtl_autopatch._rewrite.edits import locked, prologue, substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import Lock
 from fxtl_autopatch._state.namespaces import original, view_of
 from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import Local
-from fxtl_autopatch._steps.lightning import in_fabric, in_trainer
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("overlapping loads mixing dtypes and untying weights", needs=("default_dtype",))
 

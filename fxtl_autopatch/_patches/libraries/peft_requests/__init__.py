@@ -10,13 +10,13 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from fxtl_autopatch._patches.libraries.peft_requests.traced import only_for
 from fxtl_autopatch._rewrite.edits import surround, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.blocks import Block, Switch
 from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._state.namespaces import module_class
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._traced.own_hooks import only_for
 
 PATCH = Patch("a request being answered by another one's adapter", needs=())
 

@@ -12,15 +12,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from fxtl_autopatch._patches.libraries._lightning import in_fabric
 from fxtl_autopatch._rewrite.edits import require, within
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import race_log, shared_changes
 from fxtl_autopatch._state.callers import users_line
 from fxtl_autopatch._state.helpers import Listener
 from fxtl_autopatch._state.jobs import Job, name_of
 from fxtl_autopatch._state.threads import current_job
-from fxtl_autopatch._steps.lightning import in_fabric
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("shared random and NumPy seeds going unnoticed (adds a warning)", needs=())
 

@@ -7,12 +7,12 @@ its checkpoint on disk. Now the `with` statement is a block. A plain call stays 
 
 import importlib
 
+from fxtl_autopatch._compiler.config_options import switches
+from fxtl_autopatch._context_managers.calls_or_blocks import make_call_or_block
 from fxtl_autopatch._errors import NotNeeded
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.blocks import Switch
-from fxtl_autopatch._steps.calls_or_blocks import make_call_or_block
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.config_options import switches
 
 PATCH = Patch("a load writing to its file for another thread's block")
 

@@ -9,8 +9,8 @@ thread may load what any open block allows, as on stock.
 from typing import Any
 
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("one safe_globals() block ending another early", needs=(), counts=True)
 

@@ -8,9 +8,9 @@ Now each thread has its own list.
 from collections.abc import Iterator
 from typing import Any
 
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.slots import MutableSlot
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("torch.load checking another load's sparse tensors", needs=())
 

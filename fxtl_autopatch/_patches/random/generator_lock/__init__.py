@@ -14,8 +14,8 @@ import torch
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("checkpoints and compiles deadlocking on the generator", needs=())
 

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._patches.random import _cpu_functions, _gpu_functions
 from fxtl_autopatch._patches.random.random_state import _python_draws as python_draws
 from fxtl_autopatch._patches.random.random_state._python_draws import copy_in_use, running_user_code
+from fxtl_autopatch._random import access
+from fxtl_autopatch._random.devices import CPU, gpus_started
+from fxtl_autopatch._random.lookup import find, holder, load
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.namespaces import view_of
-from fxtl_autopatch._steps import generator_functions, gpu_generator_functions
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._streams import access
-from fxtl_autopatch._streams.devices import CPU, gpus_started
-from fxtl_autopatch._streams.lookup import find, holder, load
 
 PATCH = Patch("a compile rewinding other threads' random numbers", counts=True)
 
@@ -30,8 +30,8 @@ PATCH = Patch("a compile rewinding other threads' random numbers", counts=True)
 _UNLESS_ON_COPIES = surround(
     "torch.cuda.set_rng_state()", by="if _fxtl_copy_in_use.get() is None: BODY"
 )
-PATCH.step("torch.random")(generator_functions.cpu)
-PATCH.step("torch.cuda.random")(gpu_generator_functions.readers_and_writers)
+PATCH.step("torch.random")(_cpu_functions.seeds_and_states)
+PATCH.step("torch.cuda.random")(_gpu_functions.readers_and_writers)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Threads that share one generator spoil each other's seeds and dropout masks.
 
 Now a thread that seeds has a stream of its own, and `fork_rng` and a checkpoint's recompute rewind
-nobody else. `_streams/` holds the mechanism, and these steps connect it to torch.
+nobody else. `_random/` holds the mechanism, and these steps connect it to torch.
 """
 
 import weakref
@@ -12,24 +12,24 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._patches.random import _cpu_functions, _gpu_functions
+from fxtl_autopatch._random import access, forks, kernels
+from fxtl_autopatch._random.devices import Stream, device, gpus_started
+from fxtl_autopatch._random.lookup import Detour, holder, load
+from fxtl_autopatch._random.steps import on_a_detour
+from fxtl_autopatch._random.turns import TakesTurns
 from fxtl_autopatch._rewrite.edits import prologue, require, substitute, surround, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.shared_changes import assignment
 from fxtl_autopatch._state.threads import current_job
-from fxtl_autopatch._steps import generator_functions, gpu_generator_functions
-from fxtl_autopatch._steps.generator_functions import on_a_detour
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._streams import access, forks, kernels
-from fxtl_autopatch._streams.devices import Stream, device, gpus_started
-from fxtl_autopatch._streams.lookup import Detour, holder, load
-from fxtl_autopatch._streams.turns import TakesTurns
 
 PATCH = Patch("threads spoiling each other's seeds and dropout masks", needs=("autograd_threads",))
 
 
 @PATCH.step("torch.random")
 def seeds(target: Target) -> None:
-    generator_functions.cpu(target)
+    _cpu_functions.seeds_and_states(target)
     forking = on_a_detour(target, when="enabled and device_type != 'meta'")
     target.edit("fork_rng", require("enabled"), require("device_type"), forking)
     target.listen(TakesTurns())
@@ -37,8 +37,8 @@ def seeds(target: Target) -> None:
     target.change(forks.register, lambda: None)
 
 
-PATCH.step("torch.cuda.random")(gpu_generator_functions.readers_and_writers)
-PATCH.step("torch.accelerator.random", since=(2, 14))(gpu_generator_functions.readers)
+PATCH.step("torch.cuda.random")(_gpu_functions.readers_and_writers)
+PATCH.step("torch.accelerator.random", since=(2, 14))(_gpu_functions.readers)
 
 
 @PATCH.step("torch.utils.checkpoint")

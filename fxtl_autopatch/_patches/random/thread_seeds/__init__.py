@@ -8,16 +8,16 @@ import itertools
 from functools import partial
 from typing import Any
 
+from fxtl_autopatch._random import access, kernels, turns
+from fxtl_autopatch._random.devices import CPU, Stream
+from fxtl_autopatch._random.lookup import find, lasting
+from fxtl_autopatch._random.tapes import Player
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.helpers import Listener
 from fxtl_autopatch._state.jobs import MAIN, Job
 from fxtl_autopatch._state.shared_changes import assignment
 from fxtl_autopatch._state.threads import current_job
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._streams import access, kernels, turns
-from fxtl_autopatch._streams.devices import CPU, Stream
-from fxtl_autopatch._streams.lookup import find, lasting
-from fxtl_autopatch._streams.tapes import Player
 
 PATCH = Patch(
     "unseeded threads sharing one stream of random numbers", needs=("random_streams",), opt_in=True

@@ -12,11 +12,14 @@ from typing import Any
 
 import torch
 
+from fxtl_autopatch._patches.support.autograd_threads._backward_calls import (
+    BackwardCall,
+    values_of_task,
+)
 from fxtl_autopatch._rewrite.edits import require, substitute, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.threads import helper_lookups
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.backward_calls import BackwardCall, values_of_task
 
 PATCH = Patch("a GPU backward losing sight of its caller's state", needs=())
 

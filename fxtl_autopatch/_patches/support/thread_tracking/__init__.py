@@ -16,11 +16,11 @@ from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded, RaceWarning, warn
 from fxtl_autopatch._rewrite.edits import prologue
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import company, helpers, shared_changes
 from fxtl_autopatch._state.jobs import Job, has_stopped, of_thread
 from fxtl_autopatch._state.threads import JOB, current_job, get_ident, local
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("a helper losing the state of the thread that it works for", needs=())
 

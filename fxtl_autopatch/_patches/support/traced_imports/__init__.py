@@ -8,8 +8,8 @@ a plain one.
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("an import of a patched module breaking the graph", needs=(), needed_until=(2, 12))
 

@@ -2,18 +2,18 @@
 place for good.
 
 The switches of cuDNN, oneDNN, NNPACK and `fp32_precision` are process-wide in C++. Now the newest
-block holds for all threads, and the last to end restores. `_torch/kernel_choices.py` has the
+block holds for all threads, and the last to end restores. `_kernel_choices/choices.py` has the
 mechanism.
 """
 
 import sys
 from functools import partial
 
+from fxtl_autopatch._kernel_choices import choices
+from fxtl_autopatch._kernel_choices.steps import THROUGH_BINDINGS, as_a_choice
 from fxtl_autopatch._rewrite.edits import substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.kernel_switches import THROUGH_BINDINGS, as_a_choice
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch import kernel_choices
 
 PATCH = Patch("overlapping cudnn.flags() and its kin sticking", needs=())
 
@@ -31,14 +31,14 @@ def flags(target: Target) -> None:
             substitute(f"torch._C.{name}()", by="HERE()"),
             substitute(f"torch._C.{name}", by=noting),
         ]
-    target.edit("set_flags", *edits, partial=partial, noted_write=kernel_choices.noted_write)
+    target.edit("set_flags", *edits, partial=partial, noted_write=choices.noted_write)
 
 
 @PATCH.step("torch.backends")
 def assignments(target: Target) -> None:
     """For `torch.backends.cudnn.deterministic = True` and the like, beside another's block."""
     stored = substitute("self.setter", "setter", by="_fxtl_bindings.instead_of(HERE)")
-    target.edit("ContextProp.__set__", stored, bindings=kernel_choices.BINDINGS)
+    target.edit("ContextProp.__set__", stored, bindings=choices.BINDINGS)
     if target.has_feature("_FP32Precision", since=(2, 9)):
         as_a_choice(target, "flags")
         modules = (sys.modules.get(f"torch.backends{part}") for part in _WITH_PRECISION)

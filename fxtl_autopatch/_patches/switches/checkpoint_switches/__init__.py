@@ -4,14 +4,14 @@ threads' checkpoints.
 Now each is a block, which only its thread and that thread's helpers see.
 """
 
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import block_of_generators
+from fxtl_autopatch._context_managers.blocks import isolate_with_generator
+from fxtl_autopatch._rewrite.patch import Patch
+from fxtl_autopatch._rewrite.target import Target
 
 PATCH = Patch("set_checkpoint_early_stop() applying to every thread")
 
-PATCH.step("torch.utils.checkpoint")(
-    block_of_generators(
-        set_checkpoint_early_stop="_enable_checkpoint_early_stop",
-        set_checkpoint_debug_enabled="_checkpoint_debug_enabled",
-    )
-)
+
+@PATCH.step("torch.utils.checkpoint")
+def apply(target: Target) -> None:
+    isolate_with_generator(target, ["_enable_checkpoint_early_stop"], "set_checkpoint_early_stop")
+    isolate_with_generator(target, ["_checkpoint_debug_enabled"], "set_checkpoint_debug_enabled")

@@ -5,9 +5,9 @@ While a group is listed as coalescing, any thread's collective on it is put off.
 its own list.
 """
 
+from fxtl_autopatch._rewrite.common_steps import own_attribute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._state.slots import MutableSlot
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import own_attribute
 
 PATCH = Patch("a collective being put off by another thread's batch", needs=("autograd_threads",))
 

@@ -15,16 +15,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from fxtl_autopatch._compiler.config_options import entries, is_per_context
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.callers import called_by_user
 from fxtl_autopatch._state.helpers import Listener
 from fxtl_autopatch._state.jobs import MAIN, Job
 from fxtl_autopatch._state.slots import MutableSlot, Slot
 from fxtl_autopatch._state.threads import CALLERS_CONTEXT, current, current_job, this_thread
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.config_options import entries, is_per_context
 
 PATCH = Patch("new threads ignoring options assigned before them", needs=())
 

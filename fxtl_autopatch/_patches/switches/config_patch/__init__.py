@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fxtl_autopatch._compiler.config_options import is_per_context, switches
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import prologue, require, within
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.blocks import Block, Entry, leaving, own_entry
 from fxtl_autopatch._state.callers import called_by_user
 from fxtl_autopatch._state.helpers import lent
 from fxtl_autopatch._state.slots import copy_for_helper
 from fxtl_autopatch._state.threads import Values, current, local
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.config_options import is_per_context, switches
 
 PATCH = Patch("config.patch() and dynamic= leaking or sticking", needed_until=(2, 12))
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import prologue
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.blocks import Switch
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("other threads' attention being spread over the ranks")
 

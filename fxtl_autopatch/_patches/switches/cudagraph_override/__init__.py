@@ -3,8 +3,8 @@
 Now it is a block, which only its thread and that thread's helpers see.
 """
 
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import block_of_class
+from fxtl_autopatch._patches.switches._block_classes import block_of_class
+from fxtl_autopatch._rewrite.patch import Patch
 
 PATCH = Patch("override_cudagraphs() applying to every thread")
 

@@ -8,10 +8,10 @@ has its own marker.
 from typing import Any
 
 from fxtl_autopatch._rewrite.edits import substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.namespaces import ClassAttribute
 from fxtl_autopatch._state.slots import Slot
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("another thread's DDP cutting a graph into buckets")
 

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 
 from fxtl_autopatch._rewrite.edits import prologue, substitute, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import company
 from fxtl_autopatch._state.blocks import Block, Switch
@@ -24,7 +25,6 @@ from fxtl_autopatch._state.helpers import Listener
 from fxtl_autopatch._state.jobs import Job
 from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import current_job
-from fxtl_autopatch._steps.patch import Patch
 
 from ._imitating import after_a_backward, imitate, through_a_backward
 from ._readers import imitated, mode, seen, with_factories, with_own_dtype

@@ -4,8 +4,8 @@ Dynamo marks a function that it meets while these flags are set as one never to 
 thread has its own.
 """
 
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import per_thread
+from fxtl_autopatch._rewrite.common_steps import per_thread
+from fxtl_autopatch._rewrite.patch import Patch
 
 PATCH = Patch("one thread's dispatch mode turning compiles off")
 

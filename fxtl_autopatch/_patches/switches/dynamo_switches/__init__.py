@@ -12,9 +12,9 @@ from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.threads import get_ident, this_thread
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("fullgraph=True or skipped guards reaching other calls", needs=())
 

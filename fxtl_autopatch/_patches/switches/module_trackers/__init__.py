@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from fxtl_autopatch._rewrite.common_steps import per_thread
 from fxtl_autopatch._rewrite.edits import prologue, substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.blocks import Block, Switch
 from fxtl_autopatch._state.company import others_may_compute
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import per_thread
 
 PATCH = Patch("module trackers seeing other threads, or going blind")
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from fxtl_autopatch._compiler.config_options import is_per_context, switches
 from fxtl_autopatch._errors import NotNeeded
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch.config_options import is_per_context, switches
 
 PATCH = Patch(
     "eager flex_attention lifting the recompile limit", needs=("autograd_threads", "config_patch")

@@ -6,21 +6,21 @@ Now each opens a block with its own thread's choice.
 
 from contextlib import AbstractContextManager, nullcontext
 
+from fxtl_autopatch._kernel_choices import choices
 from fxtl_autopatch._rewrite.edits import surround, within
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._torch import kernel_choices
 
 PATCH = Patch("a recompute or compile using another thread's kernels", needs=("autograd_threads",))
 
 
 def _in_checkpoint() -> AbstractContextManager[None]:
-    return kernel_choices.own_kernels() if kernel_choices.any_block_is_open() else nullcontext()
+    return choices.own_kernels() if choices.any_block_is_open() else nullcontext()
 
 
 def _in_compile() -> AbstractContextManager[None]:
-    return kernel_choices.own_kernels() if others_may_compute() else nullcontext()
+    return choices.own_kernels() if others_may_compute() else nullcontext()
 
 
 @PATCH.step("torch.utils.checkpoint")

@@ -5,10 +5,10 @@ Shared, it makes another thread's layers keep their weights from before an optim
 block has its own cache.
 """
 
+from fxtl_autopatch._context_managers.blocks import isolate_with_generator
 from fxtl_autopatch._rewrite.edits import surround
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.user_blocks import isolate_with_generator
 
 PATCH = Patch("parametrize.cached() freezing other threads' weights")
 

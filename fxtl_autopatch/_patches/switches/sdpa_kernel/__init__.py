@@ -1,13 +1,13 @@
 """Blocks of `sdpa_kernel` that overlap restore each other's choice, and leave it in place for good.
 
 Its switches are process-wide in C++. Now the newest block holds for all threads, and the last to
-end restores. `_torch/kernel_choices.py` has the mechanism.
+end restores. `_kernel_choices/choices.py` has the mechanism.
 """
 
+from fxtl_autopatch._kernel_choices.steps import THROUGH_BINDINGS, as_a_choice
 from fxtl_autopatch._rewrite.edits import substitute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._steps.kernel_switches import THROUGH_BINDINGS, as_a_choice
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("overlapping sdpa_kernel() blocks sticking", needs=())
 

@@ -5,10 +5,10 @@ return stale results. Now a `with` statement or a decorator makes it a block. As
 stays process-wide.
 """
 
+from fxtl_autopatch._context_managers.calls_or_blocks import make_call_or_block
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.blocks import Switch
-from fxtl_autopatch._steps.calls_or_blocks import make_call_or_block
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("`with set_stance()` applying to every thread")
 

@@ -6,9 +6,9 @@ Now each thread has its own counters.
 
 from collections import defaultdict
 
+from fxtl_autopatch._rewrite.common_steps import own_attribute
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._state.slots import MutableSlot
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import own_attribute
 
 PATCH = Patch("a graph's keys depending on another thread's trace", needs=())
 

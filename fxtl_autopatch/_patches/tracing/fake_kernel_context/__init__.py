@@ -3,8 +3,8 @@
 The kernel then makes its sizes in the wrong shape environment. Now each thread has its own context.
 """
 
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import per_thread
+from fxtl_autopatch._rewrite.common_steps import per_thread
+from fxtl_autopatch._rewrite.patch import Patch
 
 PATCH = Patch("get_ctx() returning another thread's context")
 

@@ -4,8 +4,8 @@ traces or compiles.
 Every compiled call checks one flag, and every compile sets it. Now each thread has its own flag.
 """
 
-from fxtl_autopatch._steps.patch import FOR_ISOLATION, Patch
-from fxtl_autopatch._steps.rows import per_thread
+from fxtl_autopatch._rewrite.common_steps import per_thread
+from fxtl_autopatch._rewrite.patch import FOR_ISOLATION, Patch
 
 PATCH = Patch(
     "'Detected that you are using FX to symbolically trace'",

@@ -22,11 +22,11 @@ from fxtl_autopatch._patches.tracing.fx_patcher._module_methods import (
     routers_for,
 )
 from fxtl_autopatch._patches.tracing.fx_patcher._wrapped_functions import FunctionPatch, Wrappers
+from fxtl_autopatch._rewrite.common_steps import per_thread
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, wrap_body
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.threads import helper_lookups
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import per_thread
 
 PATCH = Patch("modules being traced into another thread's graph")
 

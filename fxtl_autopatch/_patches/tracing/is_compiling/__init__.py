@@ -4,8 +4,8 @@ Optimizers take their tracing paths on real tensors, and transformers collects h
 store that all requests share. Now each thread has its own flags.
 """
 
-from fxtl_autopatch._steps.patch import FOR_ISOLATION, Patch
-from fxtl_autopatch._steps.rows import per_thread
+from fxtl_autopatch._rewrite.common_steps import per_thread
+from fxtl_autopatch._rewrite.patch import FOR_ISOLATION, Patch
 
 PATCH = Patch("eager code believing that it is being compiled", needs=(*FOR_ISOLATION, "fx_flag"))
 

@@ -3,9 +3,9 @@
 The second thread finds a TorchScript type whose methods are half compiled. Now threads take turns.
 """
 
+from fxtl_autopatch._rewrite.common_steps import in_turns
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._state.locks import Lock
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import in_turns
 
 PATCH = Patch("models that are scripted side by side failing", needs=())
 

@@ -4,8 +4,8 @@ map.
 Now each thread has its own map.
 """
 
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import per_thread
+from fxtl_autopatch._rewrite.common_steps import per_thread
+from fxtl_autopatch._rewrite.patch import Patch
 
 PATCH = Patch("overlapping jit traces losing their submodules")
 

@@ -6,9 +6,9 @@ wrong tracer. Now each thread has its own.
 """
 
 from fxtl_autopatch._rewrite.edits import surround
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.slots import MutableSlot, Slot
-from fxtl_autopatch._steps.patch import Patch
 
 PATCH = Patch("make_fx using another thread's tracer or table")
 

@@ -8,10 +8,10 @@ thread has its own.
 
 import torch
 
+from fxtl_autopatch._rewrite.common_steps import per_thread
+from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.slots import MutableSlot, Slot
-from fxtl_autopatch._steps.patch import Patch
-from fxtl_autopatch._steps.rows import per_thread
 
 PATCH = Patch("annotations and stack traces landing in other graphs")
 

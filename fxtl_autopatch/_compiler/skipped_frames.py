@@ -15,10 +15,11 @@ from .._state.callers import programs
 
 _HOME = os.path.dirname(os.path.dirname(__file__))
 # Not `_races`, whose functions are there to be compiled.
-_FOLDERS = ("_steps", "_streams", "_rewrite", "_runtime", "_state", "_torch")
-# Dynamo traces the code in `_traced` as part of a caller, but does not compile it by itself.
-_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in (*_FOLDERS, "_patches", "_traced"))
-# The same goes for a patch's `traced.py`. Its `race.py` is there to be compiled.
+_FOLDERS = ["_compiler", "_context_managers", "_kernel_choices", "_random"]
+_FOLDERS += ["_rewrite", "_runtime", "_state"]
+_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in (*_FOLDERS, "_patches"))
+# Dynamo traces a patch's `traced.py` as part of a caller, but does not compile it by itself. Its
+# `race.py` is there to be compiled.
 _LEFT_TO_DYNAMO = ("traced.py", "race.py")
 
 _hidden: set[str] = set()

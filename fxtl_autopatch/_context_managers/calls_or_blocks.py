@@ -15,11 +15,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state import shared_changes
-from fxtl_autopatch._state.blocks import Entry, Switch, leaving
-from fxtl_autopatch._state.callers import called_by_user
-from fxtl_autopatch._state.threads import get_ident
+from .._rewrite.target import Target
+from .._state import shared_changes
+from .._state.blocks import Entry, Switch, leaving
+from .._state.callers import called_by_user
+from .._state.threads import get_ident
 
 Method = Callable[..., Any]
 _WITH = {dis.opmap.get(name) for name in ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")}

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from .._state.slots import copy_for_helper, discard
-from .._state.threads import CALLERS_CONTEXT, Values, get_ident, local, this_thread
-from .compile_lock import DYNAMO
+from fxtl_autopatch._compiler.compile_lock import DYNAMO
+from fxtl_autopatch._state.slots import copy_for_helper, discard
+from fxtl_autopatch._state.threads import CALLERS_CONTEXT, Values, get_ident, local, this_thread
 
 _KEY = "fxtl_autopatch"
 _C = torch._C

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from fxtl_autopatch._rewrite.target import Target, Version
+from .target import Target, Version
 
 Step = Callable[[Target], None]
 S = TypeVar("S", bound=Step)

@@ -11,12 +11,12 @@ import weakref
 from typing import Any, NamedTuple
 
 from fxtl_autopatch._rewrite.edits import substitute
+from fxtl_autopatch._rewrite.patch import Step
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.helpers import Listener
 from fxtl_autopatch._state.jobs import MAIN, Job
 from fxtl_autopatch._state.threads import current_job
-from fxtl_autopatch._steps.patch import Step
 
 _PREFIXES = ("ACCELERATE_", "PL_")
 

@@ -12,13 +12,8 @@ from typing import Any
 import torch
 
 from fxtl_autopatch._errors import NotNeeded
-from fxtl_autopatch._rewrite.edits import substitute, surround
-from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.company import others_may_compute, running_users, runs_beside
-from fxtl_autopatch._state.jobs import MAIN, Job
-from fxtl_autopatch._state.threads import current_job
-from fxtl_autopatch._streams import access, kernels, marks, tapes
-from fxtl_autopatch._streams.devices import (
+from fxtl_autopatch._random import access, kernels, marks, tapes
+from fxtl_autopatch._random.devices import (
     EVERY_GPU,
     Key,
     PerGpu,
@@ -27,7 +22,12 @@ from fxtl_autopatch._streams.devices import (
     device,
     gpus_started,
 )
-from fxtl_autopatch._streams.lookup import Detour, Legacy, find, give, has_seeded, holder, load
+from fxtl_autopatch._random.lookup import Detour, Legacy, find, give, has_seeded, holder, load
+from fxtl_autopatch._rewrite.edits import substitute, surround
+from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.company import others_may_compute, running_users, runs_beside
+from fxtl_autopatch._state.jobs import MAIN, Job
+from fxtl_autopatch._state.threads import current_job
 
 Callback = Callable[[], None]
 

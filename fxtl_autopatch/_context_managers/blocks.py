@@ -2,10 +2,10 @@
 it into one that opens a block.
 """
 
-from fxtl_autopatch._rewrite.edits import surround, wrap_body
-from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.blocks import Block, Entry, Switch, TemporarySwitch
-from fxtl_autopatch._state.callers import called_by_user, calling_module
+from .._rewrite.edits import surround, wrap_body
+from .._rewrite.target import Target
+from .._state.blocks import Block, Entry, Switch, TemporarySwitch
+from .._state.callers import called_by_user, calling_module
 
 # Dynamo, where it traces the generator, is to see only torch's code.
 _IN_BLOCKS = """

@@ -7,33 +7,13 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._rewrite.edits import prologue, substitute, wrap_body
-from fxtl_autopatch._rewrite.recompile import Edit
+from fxtl_autopatch._random import access, kernels
+from fxtl_autopatch._random.devices import CPU, ON_CPU
+from fxtl_autopatch._random.turns import FollowsDetours
+from fxtl_autopatch._rewrite.edits import prologue, substitute
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._streams import access, kernels
-from fxtl_autopatch._streams.devices import CPU, ON_CPU
-from fxtl_autopatch._streams.lookup import Detour
-from fxtl_autopatch._streams.turns import FollowsDetours
 
 _FOLLOWS_DETOURS = FollowsDetours()
-# The detour is ended with no call, so that an interrupt cannot leave it open.
-_ON_A_DETOUR = """
-_fxtl_detour = _fxtl_Detour() if {} and _fxtl_routes_reads() else None
-try:
-    if _fxtl_detour is not None:
-        _fxtl_detour.begin()
-    BODY
-finally:
-    if _fxtl_detour is not None:
-        _fxtl_left, _fxtl_detour.is_over, _fxtl_detour.streams = _fxtl_detour.streams, True, {{}}
-        _fxtl_detour.pass_on(_fxtl_left)
-"""
-
-
-def on_a_detour(target: Target, *, when: str = "True", of: str = "") -> Edit:
-    """For a function that saves the generators and puts them back, to rewind no other thread."""
-    target.provide(Detour=Detour, routes_reads=access.routes_reads)
-    return wrap_body(_ON_A_DETOUR.format(when), of=of)
 
 
 def _on_cpu(stock: Any, /, *args: Any) -> Any:
@@ -54,7 +34,7 @@ def _reads_routed(generator: Any) -> bool:
     return generator is ON_CPU.real and access.routes_reads()
 
 
-def cpu(target: Target) -> None:
+def seeds_and_states(target: Target) -> None:
     target.provide(partial=partial, on_cpu=_on_cpu, reads_routed=_reads_routed)
     methods = [
         f"default_generator.{n}" for n in ("manual_seed", "seed", "set_state", "initial_seed")

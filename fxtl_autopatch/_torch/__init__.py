@@ -1,1 +1,0 @@
-"""What several patches know of torch."""
