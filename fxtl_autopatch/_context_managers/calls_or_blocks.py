@@ -37,23 +37,23 @@ class _Call:
     latest_thread = 0
 
     def __init__(self, switch: Switch, value: Any) -> None:
-        self.in_force, self.value = switch.in_force(), value
+        self.holder, self.value = switch.in_force(), value
         self.is_public, self.before = False, None
 
     def publish(self) -> None:
         with shared_changes.lock:
             self.is_public, _Call.latest_thread = True, get_ident()
-            self.before, self.in_force.shared = self.in_force.shared, self.value
+            self.before, self.holder.shared = self.holder.shared, self.value
 
     def withdraw(self) -> None:
         """If another thread has set a value since, that one stays."""
         with shared_changes.lock:
             if not self.is_public:
                 return
-            if self.in_force.shared is self.value or self.latest_thread == get_ident():
-                self.in_force.shared = self.before
+            if self.holder.shared is self.value or self.latest_thread == get_ident():
+                self.holder.shared = self.before
             for later in list(_calls.values()):
-                if later.in_force is self.in_force and later.before is self.value:
+                if later.holder is self.holder and later.before is self.value:
                     later.before = self.before
 
 

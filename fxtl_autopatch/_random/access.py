@@ -18,7 +18,7 @@ from .._state.jobs import MAIN, Clock, Job
 from .._state.threads import JOB, current_job, local
 from . import kernels, marks, scripts, tapes, turns
 from .devices import CPU, ELSEWHERE, EVERY_GPU, ON_CPU, Action, Device, Key, PerGpu, Stream
-from .lookup import DETOUR, Detour, Legacy, Repeat, find, give, has_seeded, holder, load
+from .lookup import SEED_SCOPE, Legacy, Repeat, SeedScope, find, give, has_seeded, holder, load
 
 # Off without the patch random_streams. Only a compile then has streams of its own.
 seeds_start_streams = False
@@ -50,7 +50,7 @@ def routes_reads() -> bool:
 
 
 def stream_of(owner: Job, key: Key) -> Stream:
-    """The stream that this job or detour draws from, now that some threads may have ended."""
+    """The stream that this job or scope draws from, now that some threads may have ended."""
     if type(stream := owner.streams.get(key)) is Stream:
         return stream
     if turns.seeded_threads and not has_seeded(owner):
@@ -64,7 +64,7 @@ def draw(place: Device, key: Key, run: Action, operator: object, args: tuple[Any
         return run(None)  # one operator draws through another
     values = local.values
     job = values[JOB]
-    owner = holder() if DETOUR in values else job
+    owner = holder() if SEED_SCOPE in values else job
     if not job.uses_torch:
         note_use()
     stream, kind = stream_of(owner, key), None
@@ -131,7 +131,7 @@ def get_state(key: Key) -> Any:
     mark = _read(key, marks.Mark)
     mark.tensor = weakref.ref(state := mark.generator.get_state())
     marks.remember(owner := holder(), mark)
-    if type(owner) is Detour:
+    if type(owner) is SeedScope:
         owner.saved.add(key)
     return state
 
@@ -182,7 +182,7 @@ def write(key: Key, method: str, value: Any) -> Stream:
     if (storage := tapes.storage_of(value)) is None:
         return seed(key, start)
     tape = tapes.by_saved_state.get(storage)
-    if tape is not None and type(owner) is Detour:  # a recompute begins
+    if tape is not None and type(owner) is SeedScope:  # a recompute begins
         if not any(getattr(each, "tape", None) is tape for each in owner.observers):
             own = [m for m in owner.observers if type(m) is marks.Mark]
             owner.observers = (tapes.Player(tape), *own)
@@ -222,16 +222,16 @@ def on_copies() -> Iterator[None]:
         return methodcaller("set_state", state)
 
     route_if_others_may_draw()
-    outer, job, detour = holder(), current_job(), Detour()
-    drew_at, detour.observers = job.drew_at, ()
+    outer, job, scope = holder(), current_job(), SeedScope()
+    drew_at, scope.observers = job.drew_at, ()
     copies = PerGpu(copying)
-    detour.streams = {CPU: Stream(CPU, copying(CPU)), EVERY_GPU: copies}
-    detour.streams[CPU].stays_out = find(outer, CPU).stays_out
+    scope.streams = {CPU: Stream(CPU, copying(CPU)), EVERY_GPU: copies}
+    scope.streams[CPU].stays_out = find(outer, CPU).stays_out
     try:
-        detour.begin()
+        scope.begin()
         load(CPU)
         yield
     finally:
-        detour.is_over, detour.streams, job.drew_at = True, {}, drew_at
+        scope.is_over, scope.streams, job.drew_at = True, {}, drew_at
         for key in (CPU, *copies):
             load(key)

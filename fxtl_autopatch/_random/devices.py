@@ -66,7 +66,7 @@ class Device(DrawLock):
     def __init__(self) -> None:
         self.real: Any = None
         self.is_busy = False  # only a hint, so that a draw from another stream need not wait
-        self.user: Job | None = None  # on a GPU, the job or detour that last drew there
+        self.user: Job | None = None  # on a GPU, the job or scope that last drew there
         # The jobs that have drawn on that GPU, the latest last, each with its `user` at the time.
         self.users: dict[Job, Job] = {}
 

@@ -2,7 +2,7 @@
 
 A job draws from its own stream if it has one, and otherwise from that of its nearest parent. A seed
 gives it one, and so does the end of a seeded helper. Inside `fork_rng`, a recompute or a compile,
-the seed goes to a Detour in the job's place, and so ends with that block.
+the seed goes to a SeedScope in the job's place, and so ends with that block.
 """
 
 from collections import deque
@@ -13,11 +13,11 @@ from .._state.jobs import MAIN, Job
 from .._state.threads import JOB, current_job, local
 from .devices import CPU, EVERY_GPU, ON_CPU, Key, PerGpu, Stream, at_start, device, gpus_started
 
-DETOUR = "detour"  # the key, in a thread's values, of its innermost Detour
+SEED_SCOPE = "scope"  # the key, in a thread's values, of its innermost SeedScope
 Streams = dict[Key, Any]  # each value is a Stream, a PerGpu, a Repeat or a Legacy
 
 
-class Detour(Job):
+class SeedScope(Job):
     """A block whose seeds are to end with it. It is the parent of the helpers that start inside.
 
     To end it, set `is_over` and empty `streams`. That takes no call, which an interrupt could stop.
@@ -29,7 +29,7 @@ class Detour(Job):
         self.saved: set[Key] = set()  # the devices whose states have been read inside it
 
     def begin(self) -> None:
-        local.values[DETOUR] = self
+        local.values[SEED_SCOPE] = self
 
     def pass_on(self, streams: Streams) -> None:
         """`fork_rng` has ended. The draws that its restore could not rewind are to be repeated
@@ -42,12 +42,12 @@ class Detour(Job):
 
 
 def holder() -> Job:
-    """What a seed in this thread belongs to: its innermost open detour, or else its job."""
+    """What a seed in this thread belongs to: its innermost open scope, or else its job."""
     values = local.values
-    found = values.get(DETOUR)
-    while type(found) is Detour and found.is_over:
+    found = values.get(SEED_SCOPE)
+    while type(found) is SeedScope and found.is_over:
         found = found.parent
-    return found if type(found) is Detour else values[JOB]
+    return found if type(found) is SeedScope else values[JOB]
 
 
 class Repeat(Stream):
@@ -74,7 +74,9 @@ class Legacy(NamedTuple):
     otherwise: Any = None
 
     def is_taken(self) -> bool:
-        return self.left_it is not None and any(self.left_it in j.line() for j in running_users())
+        return self.left_it is not None and any(
+            self.left_it in j.lineage() for j in running_users()
+        )
 
 
 # Until the main thread seeds, it has the streams with which torch began.
@@ -110,11 +112,11 @@ def has_seeded(job: Job) -> bool:
     for entry in list(job.streams.values()):
         if type(lasting(entry)) in (Stream, PerGpu):
             return True
-    return type(job) is Detour and has_seeded(job.parent or MAIN)
+    return type(job) is SeedScope and has_seeded(job.parent or MAIN)
 
 
 def find(job: Job, key: Key) -> Stream:
-    """The stream of this job or detour: the newest on the way to the first one that is kept."""
+    """The stream of this job or scope: the newest on the way to the first one that is kept."""
     if type(newest := job.streams.get(key)) is Stream:
         return newest
     newest = helper = None  # `helper` is the last job on the way that works for another
@@ -130,7 +132,7 @@ def find(job: Job, key: Key) -> Stream:
                 newest = newest if newest and newest.seeded_at > stream.seeded_at else stream
                 if job is MAIN or is_kept(entry):
                     return newest
-        helper, job = helper if type(job) is Detour else job, job.parent or MAIN
+        helper, job = helper if type(job) is SeedScope else job, job.parent or MAIN
 
 
 def give(streams: Streams, new: Streams) -> None:

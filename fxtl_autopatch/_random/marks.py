@@ -17,7 +17,7 @@ import torch
 
 from .._state.jobs import MAIN, Clock, Job
 from .devices import EVERY_GPU, Key, Stream, device
-from .lookup import Detour, Repeat, find, is_kept, lasting, load
+from .lookup import Repeat, SeedScope, find, is_kept, lasting, load
 
 # A state can be kept for a whole run, so what is remembered for it must be bounded.
 _MOST_DRAWS, _MOST_MARKS = 1000, 16
@@ -105,7 +105,7 @@ def _owns(job: Job, key: Key) -> bool:
     """Whether the job's stream is its own, and not one that it shares with a parent."""
     entry = lasting(job.streams.get(key))
     entry = job.streams.get(EVERY_GPU) if entry is None and type(key) is int else entry
-    return type(job) is not Detour and (job is MAIN or is_kept(entry))
+    return type(job) is not SeedScope and (job is MAIN or is_kept(entry))
 
 
 def marks_of(job: Job, key: Key) -> list[Mark]:

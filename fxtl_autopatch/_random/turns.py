@@ -16,9 +16,9 @@ from .._state.threads import current_job, local
 from . import kernels
 from .devices import EVERY_GPU, Key, gpus_started
 from .lookup import (
-    DETOUR,
-    Detour,
+    SEED_SCOPE,
     Legacy,
+    SeedScope,
     Streams,
     find,
     give,
@@ -92,7 +92,7 @@ def _leave_to_starter(ended: Job) -> None:
     heir = ended.parent or MAIN
     if ended.was_awaited or getattr(heir, "job", heir).drew_at >= ended.number:
         return
-    if (type(heir) is Detour and heir.is_over) or not (left := _left_by(ended)):
+    if (type(heir) is SeedScope and heir.is_over) or not (left := _left_by(ended)):
         return
     next_helper = Job(None, heir, Clock.now + 1)
     next_helper.streams = _for_helpers(heir).copy()
@@ -112,7 +112,7 @@ def _leave_to_starter(ended: Job) -> None:
     note_streams(heir)
 
 
-class FollowsDetours(Listener):
+class FollowsSeedScopes(Listener):
     """Lets a helper take part in the `fork_rng`, checkpoint or compile in which it starts."""
 
     def handing_over(self, helper: Job) -> None:
@@ -123,12 +123,14 @@ class FollowsDetours(Listener):
                 kernels.start_routing()  # it may draw in the forward, and not in the recompute
 
     def task_ends(self, task: Job) -> None:
-        if DETOUR in local.values:
+        if SEED_SCOPE in local.values:
             # A generator may have yielded inside fork_rng, and will go on in another task.
-            detours = [job for job in holder().line() if type(job) is Detour and job.job is task]
-            for detour in reversed(detours):
-                give(task.streams, _left_by(detour))
-            del local.values[DETOUR]
+            scopes = [
+                job for job in holder().lineage() if type(job) is SeedScope and job.job is task
+            ]
+            for scope in reversed(scopes):
+                give(task.streams, _left_by(scope))
+            del local.values[SEED_SCOPE]
         task.observers = ()
 
 

@@ -204,14 +204,14 @@ def prologue(statement: str, *, of: str = "") -> Edit:
     return wrap_body(f"{statement}\nBODY", of=of)
 
 
-def holding(lock: str) -> str:
+def taking(lock: str) -> str:
     """What follows `with` in a template, in order to hold a Lock."""
     return f"(_fxtl_held := {lock}).mutex(), _fxtl_held.held()"
 
 
 def under(lock: str) -> str:
     """A template that runs BODY under a Lock."""
-    return f"with {holding(lock)}:\n    BODY"
+    return f"with {taking(lock)}:\n    BODY"
 
 
 def locked(lock: str, *, of: str = "") -> Edit:

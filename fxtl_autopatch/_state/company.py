@@ -30,7 +30,7 @@ _WAITING = ("threading", "queue", "selectors", "concurrent.futures.thread", "mul
 _users: dict[int, Job] = {}
 # What some thread has changed for real, and must be kept from a thread that now turns to torch.
 # While this is not empty, the listeners hear of every use, and not only of a job's first.
-stretches: set[object] = set()
+awaiting_newcomers: set[object] = set()
 _lost_in_a_fork = 0
 
 
@@ -43,7 +43,7 @@ def note_use() -> None:
                 running_users()  # which drops those that have ended
             _users[key] = job
         job.used_torch_at, job.uses_torch = Clock.now, True
-    elif not stretches:
+    elif not awaiting_newcomers:
         return
     for listener in listeners:
         listener.uses_torch()
@@ -66,12 +66,12 @@ def runs_beside(other: Job) -> bool:
     if thread is None or thread is job.thread or other.has_ended():
         return False
     awaited = other.waits_for
-    return awaited is None or not any(awaited in (j.thread, j.number) for j in job.line())
+    return awaited is None or not any(awaited in (j.thread, j.number) for j in job.lineage())
 
 
 def overlaps(other: Job) -> bool:
     """Whether that job runs beside this one, and has used torch since it handed this work over."""
-    line = list(current_job().line())
+    line = list(current_job().lineage())
     is_quiet = other in line[1:] and other.used_torch_at < line[line.index(other) - 1].number
     return not is_quiet and runs_beside(other)
 

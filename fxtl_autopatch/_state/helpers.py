@@ -30,7 +30,7 @@ class Listener:
         """This thread has joined the helper, or taken its result."""
 
     def uses_torch(self) -> None:
-        """This job turns to torch, or uses it while `company.stretches` is not empty."""
+        """This job turns to torch, or uses it while `company.awaiting_newcomers` is not empty."""
 
 
 listeners: list[Listener] = []
@@ -48,7 +48,7 @@ def running_helpers_in(context: Callable[[Job], Any]) -> Any:
 def hand_over(thread: threading.Thread | None) -> Job:
     """The job of a thread that is about to start. With None, the pattern of a pool's tasks."""
     parent = current_job()
-    parent.shorten_line()
+    parent.merge_ended_parents()
     helper = Job(thread, parent, Clock.tick())
     parent.has_helpers, parent.uses_torch = True, False
     helper.blocks, helper.drew_at = blocks_for_helper(), parent.drew_at

@@ -80,7 +80,7 @@ class Job:
         thread = self._thread()
         return thread is None or has_stopped(thread)
 
-    def line(self) -> Iterator["Job"]:
+    def lineage(self) -> Iterator["Job"]:
         """This job, its parent, and so on up to the main thread."""
         job: Job | None = self
         while job is not None and job is not MAIN:
@@ -88,11 +88,11 @@ class Job:
             job = job.parent
         yield MAIN
 
-    def shorten_line(self) -> None:
-        """Merge parents that have ended, or a Timer that starts the next Timer would make the line
-        grow for ever. Other threads may be walking the line, so those parents are left as they
+    def merge_ended_parents(self) -> None:
+        """Merge parents that have ended, or a Timer that starts the next Timer would make the
+        lineage grow for ever. Other threads may be walking it, so those parents are left as they
         are, and a new job that says the same takes their place."""
-        for job in self.line():
+        for job in self.lineage():
             while (parent := job.parent) and (older := parent.parent) and parent.has_ended():
                 if not older.has_ended():
                     break
@@ -109,7 +109,7 @@ class Job:
 
     def become_main(self) -> None:
         """In a forked child, the thread that forked is the main one, and keeps what it saw."""
-        MAIN._take_settings(*reversed(list(self.line())))
+        MAIN._take_settings(*reversed(list(self.lineage())))
         MAIN._thread, MAIN.blocks, MAIN.observers = self._thread, self.blocks, self.observers
 
 

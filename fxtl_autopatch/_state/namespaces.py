@@ -49,7 +49,7 @@ class ClassAttribute:
         return self._read(instance)
 
 
-class _View:
+class _OwnAttributes:
     """Reads like the module. An assignment is a block, which ends when the old value is put back.
 
     A library's assignment also reaches the helpers that the thread starts meanwhile.
@@ -91,7 +91,7 @@ class _View:
         raise NotImplementedError
 
 
-class _ByProperty(_View):
+class _ByProperty(_OwnAttributes):
     """The module's class gets properties, so other threads never see anything but the original."""
 
     def __init__(self, module: Any) -> None:
@@ -116,7 +116,7 @@ class _ByProperty(_View):
 
 
 @functools.cache
-def _with_properties(view: _View) -> type:
+def _with_properties(view: _OwnAttributes) -> type:
     def member(name: str) -> property:
         def get(module: ModuleType) -> Any:
             if name not in vars(module):
@@ -146,7 +146,7 @@ def module_class(base: type, properties: dict[str, property]) -> type:
     return kind
 
 
-class _ByDispatcher(_View):
+class _ByDispatcher(_OwnAttributes):
     """For names that are looked up in the module's dict, past any property.
 
     While any thread has its own function, the dict holds a plain one that asks who is calling.
@@ -180,7 +180,7 @@ def _dispatcher(slot: Switch, original: Callable[..., Any]) -> Callable[..., Any
 
 
 @functools.cache
-def view_of(owner: Any) -> Any:
+def attributes_of(owner: Any) -> Any:
     return _ByDispatcher(owner)
 
 
@@ -189,5 +189,5 @@ def properties_of(module: ModuleType) -> Any:
     return _ByProperty(module)
 
 
-BUILTINS = view_of(builtins)
+BUILTINS = attributes_of(builtins)
 MATH = properties_of(math)

@@ -12,7 +12,7 @@ import pytest
 
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.blocks import Switch, TemporarySwitch
-from fxtl_autopatch._state.namespaces import MATH, behind, view_of
+from fxtl_autopatch._state.namespaces import MATH, attributes_of, behind
 from fxtl_autopatch._state.slots import MutableSlot, Slot, copy_for_helper
 from fxtl_autopatch._state.threads import current, using
 
@@ -99,7 +99,7 @@ def test_a_dispatcher_gives_each_thread_its_function(stranger):
         def method(self):
             return "real"
 
-    real, view = Owner.method, view_of(Owner)
+    real, view = Owner.method, attributes_of(Owner)
     view.method = own = lambda self: "own"
     assert (Owner().method(), stranger(Owner().method)) == ("own", "real")
     assert elsewhere(Owner().method) == "own"  # a helper

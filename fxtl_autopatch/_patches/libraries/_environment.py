@@ -60,7 +60,7 @@ class _Environment(Listener):
             value = self._before_others(name)
             # If the program has set the variable itself since, that holds for every job.
             if name in self._latest and self._latest[name].value == os.environ.get(name):
-                tables = (job.variables for job in current_job().line())
+                tables = (job.variables for job in current_job().lineage())
                 value = next((table[name] for table in tables if name in table), value)
         return default if value is None else value
 

@@ -9,11 +9,11 @@ import torch
 
 from fxtl_autopatch._random import access, kernels
 from fxtl_autopatch._random.devices import CPU, ON_CPU
-from fxtl_autopatch._random.turns import FollowsDetours
+from fxtl_autopatch._random.turns import FollowsSeedScopes
 from fxtl_autopatch._rewrite.edits import prologue, substitute
 from fxtl_autopatch._rewrite.target import Target
 
-_FOLLOWS_DETOURS = FollowsDetours()
+_FOLLOWS_SEED_SCOPES = FollowsSeedScopes()
 
 
 def _on_cpu(stock: Any, /, *args: Any) -> Any:
@@ -43,6 +43,6 @@ def seeds_and_states(target: Target) -> None:
     target.edit_naming("default_generator", *edits)
     reading = "if _fxtl_reads_routed(default_generator): return _fxtl_get_state()"
     target.edit("get_rng_state", prologue(reading), get_state=partial(access.get_state, CPU))
-    target.listen(_FOLLOWS_DETOURS)
+    target.listen(_FOLLOWS_SEED_SCOPES)
     target.declare("torch.ops.aten", "has a kernel before each draw, once threads could mix them")
     target.declare("torch.ScriptFunction.__call__", "is wrapped from then on, as is ScriptMethod's")

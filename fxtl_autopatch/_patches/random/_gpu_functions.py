@@ -22,7 +22,7 @@ from fxtl_autopatch._random.devices import (
     device,
     gpus_started,
 )
-from fxtl_autopatch._random.lookup import Detour, Legacy, find, give, has_seeded, holder, load
+from fxtl_autopatch._random.lookup import Legacy, SeedScope, find, give, has_seeded, holder, load
 from fxtl_autopatch._rewrite.edits import substitute, surround
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute, running_users, runs_beside
@@ -77,7 +77,9 @@ def _queued(stock: Callback, key: Key, start: Callable[[Any], Any]) -> Callback:
 def _drawn_on_by_caller(index: int) -> bool:
     """A GPU that the caller has since left to a helper of its own does not count."""
     job, users = current_job(), device(index).running_users() if gpus_started() else []
-    return job in users and not any(job in later.line() for later in users[users.index(job) + 1 :])
+    return job in users and not any(
+        job in later.lineage() for later in users[users.index(job) + 1 :]
+    )
 
 
 def _get_one_of_all(stock: Callable[[int], Any], index: int) -> Any:
@@ -105,7 +107,7 @@ def _set_all(stock: Callable[[Any, int], None], states: Any) -> None:
             stock(state, index)
         return
     owner, states = holder(), list(states)
-    callers = [type(owner) is Detour or _is_callers(index) for index in range(len(states))]
+    callers = [type(owner) is SeedScope or _is_callers(index) for index in range(len(states))]
     for index, state in enumerate(states):
         mark = tapes.storage_of(state) is not None and marks.mark_for(owner, index, state)
         if callers[index] or tapes.storage_of(state) is None:
@@ -124,10 +126,10 @@ def _share(stream: Stream) -> None:
     """Have every job draw from this stream, but for those that restore every GPU themselves. Each
     of those was written as a process, and has saved its own states."""
     current_job().restores_every_gpu = True
-    jobs: set[Job] = {MAIN, *(job for user in running_users() for job in user.line())}
+    jobs: set[Job] = {MAIN, *(job for user in running_users() for job in user.lineage())}
     for job in jobs:
         has_stream = stream.key in job.streams or EVERY_GPU in job.streams
-        if has_stream and not job.restores_every_gpu and type(job) is not Detour:
+        if has_stream and not job.restores_every_gpu and type(job) is not SeedScope:
             job.streams[stream.key] = Legacy(stream, is_kept=True)
 
 

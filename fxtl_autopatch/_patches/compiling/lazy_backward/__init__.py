@@ -5,7 +5,7 @@ Threads that share a compiled function all compile it, on one shared shape envir
 queue at that graph and look again. Warm calls take no lock.
 """
 
-from fxtl_autopatch._rewrite.edits import holding, require, surround, wrap_body
+from fxtl_autopatch._rewrite.edits import require, surround, taking, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
@@ -16,12 +16,12 @@ PATCH = Patch("a first backward compiling twice, or beside a compile")
 _METHOD = f"""
 if self.compiled_bw is not None:
     return self.compiled_bw
-with {holding("_fxtl_lock_of(self)")}:
+with {taking("_fxtl_lock_of(self)")}:
     BODY
 """
 _INLINE = f"""
 if CompiledFunction.compiled_bw is None:
-    with {holding("_fxtl_lock_of(CompiledFunction)")}:
+    with {taking("_fxtl_lock_of(CompiledFunction)")}:
         BODY
 """
 

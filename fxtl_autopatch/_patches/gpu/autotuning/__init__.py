@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from fxtl_autopatch._rewrite.edits import holding, require, within, wrap_body
+from fxtl_autopatch._rewrite.edits import require, taking, within, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
@@ -27,7 +27,7 @@ _FIRST_LAUNCH_ALONE = f"""
 if self._fxtl_launched == id(self) and len(self.launchers) == 1:
     BODY
 else:
-    with {holding("_fxtl_lock_of(self)")}:
+    with {taking("_fxtl_lock_of(self)")}:
         try:
             BODY
         finally:

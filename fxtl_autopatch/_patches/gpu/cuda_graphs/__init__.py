@@ -50,7 +50,7 @@ def _mark_step() -> None:
 
 def _step() -> int:
     """A thread that marks no steps follows the nearest thread that it works for and that does."""
-    for job in current_job().line() if _marks else ():
+    for job in current_job().lineage() if _marks else ():
         if (thread := job.thread) is not None and thread in _marks:
             return _marks[thread]
     return 0

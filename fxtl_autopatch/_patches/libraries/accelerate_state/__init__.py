@@ -87,7 +87,7 @@ def _before_a_change(accelerator: Any = None, precision: object = "") -> Home:
         if home.is_used_by_another():
             home.users.discard(current_job())
             inherited = {"PartialState": home.process_state.copy()}
-            if precision is None and any(job in home.users for job in current_job().line()):
+            if precision is None and any(job in home.users for job in current_job().lineage()):
                 inherited = _copied(home.dicts) | {"GradientState": {}}  # as a forked child would
             home = Home({kind: {} for kind in _CLASSES} | inherited)
         if current_job() not in home.users:

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fxtl_autopatch._errors import NotNeeded
-from fxtl_autopatch._rewrite.edits import holding, require, within, wrap_body
+from fxtl_autopatch._rewrite.edits import require, taking, within, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
@@ -35,7 +35,7 @@ with _fxtl_turn(self, ({_SETTINGS})) as _fxtl_is_first:
 """
 _ONE_AT_A_TIME = f"""
 if _fxtl_has_two_languages(self):
-    with {holding("_fxtl_lock_of(self)")}:
+    with {taking("_fxtl_lock_of(self)")}:
         BODY
 else:
     BODY

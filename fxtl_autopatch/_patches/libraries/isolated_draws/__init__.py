@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from fxtl_autopatch._patches.libraries._lightning import in_fabric, in_trainer
-from fxtl_autopatch._random.steps import on_a_detour
+from fxtl_autopatch._random.steps import in_a_seed_scope
 from fxtl_autopatch._rewrite.edits import surround, within
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
@@ -34,7 +34,7 @@ def _note_use(block: Job, since: int, users: set[str], name: str, value: object)
     """The functions that draw are methods of the module's generator. `seed` is not always one."""
     is_a_method = type(getattr(value, "__self__", None)).__name__ in ("Random", "RandomState")
     if name == "seed" or (is_a_method and "state" not in name):
-        line = list(current_job().line())
+        line = list(current_job().lineage())
         helpers = line[: line.index(block)] if block in line else None
         is_own = helpers is not None and all(helper.number > since for helper in helpers)
         users.add("own" if is_own else "other")
@@ -64,7 +64,7 @@ def _watching() -> Iterator[Callable[[States], States]]:
 def isolating(target: Target) -> None:
     restoring = surround("_set_rng_states(states)", by="states = _fxtl_only_own(states)\nBODY")
     watching = within("_fxtl_watching() as _fxtl_only_own")
-    target.edit("isolate_rng", restoring, watching, on_a_detour(target), watching=_watching)
+    target.edit("isolate_rng", restoring, watching, in_a_seed_scope(target), watching=_watching)
     for module in ("random", "numpy.random"):
         target.declare(f"{module}.__class__", "has properties inside isolate_rng, beside threads")
 

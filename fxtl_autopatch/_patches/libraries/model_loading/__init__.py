@@ -18,7 +18,7 @@ from fxtl_autopatch._rewrite.edits import locked, prologue, substitute
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import Lock
-from fxtl_autopatch._state.namespaces import original, view_of
+from fxtl_autopatch._state.namespaces import attributes_of, original
 from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import Local
 
@@ -37,7 +37,7 @@ def _own(value: Any) -> Any:
     """What takes the place of a module, a class, setattr or getattr in the code that swaps."""
     if value is builtins.setattr or value is builtins.getattr:
         return lambda owner, *rest: value(_own(owner), *rest)
-    return view_of(value) if isinstance(value, ModuleType | type) else value
+    return attributes_of(value) if isinstance(value, ModuleType | type) else value
 
 
 def _swapping(target: Target, *functions: str) -> None:

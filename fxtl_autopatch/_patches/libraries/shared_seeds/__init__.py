@@ -47,7 +47,7 @@ class _Seeds(Listener):
         job = current_job()
         with shared_changes.lock:
             # A job that starts a helper usually waits for it, so the helper's seed is no race.
-            others = {j for j in self._seeders if not j.has_ended()} - {*job.line()}
+            others = {j for j in self._seeders if not j.has_ended()} - {*job.lineage()}
             rivals = [*others, job] if others else []
             self._rivals |= {j: name_of(j.thread) for j in rivals}
             self._seeders.add(job)

@@ -22,7 +22,7 @@ from fxtl_autopatch._random.lookup import find, holder, load
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.namespaces import view_of
+from fxtl_autopatch._state.namespaces import attributes_of
 
 PATCH = Patch("a compile rewinding other threads' random numbers", counts=True)
 
@@ -157,7 +157,7 @@ def aot_autograd(target: Target) -> None:
 
 @contextmanager
 def _no_cuda_setter() -> Iterator[None]:
-    cuda = view_of(torch.cuda)
+    cuda = attributes_of(torch.cuda)
     before = cuda.set_rng_state
     try:
         cuda.set_rng_state = lambda *args: None

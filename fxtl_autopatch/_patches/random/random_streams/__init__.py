@@ -15,8 +15,8 @@ import torch
 from fxtl_autopatch._patches.random import _cpu_functions, _gpu_functions
 from fxtl_autopatch._random import access, forks, kernels
 from fxtl_autopatch._random.devices import Stream, device, gpus_started
-from fxtl_autopatch._random.lookup import Detour, holder, load
-from fxtl_autopatch._random.steps import on_a_detour
+from fxtl_autopatch._random.lookup import SeedScope, holder, load
+from fxtl_autopatch._random.steps import in_a_seed_scope
 from fxtl_autopatch._random.turns import TakesTurns
 from fxtl_autopatch._rewrite.edits import prologue, require, substitute, surround, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
@@ -30,7 +30,7 @@ PATCH = Patch("threads spoiling each other's seeds and dropout masks", needs=("a
 @PATCH.step("torch.random")
 def seeds(target: Target) -> None:
     _cpu_functions.seeds_and_states(target)
-    forking = on_a_detour(target, when="enabled and device_type != 'meta'")
+    forking = in_a_seed_scope(target, when="enabled and device_type != 'meta'")
     target.edit("fork_rng", require("enabled"), require("device_type"), forking)
     target.listen(TakesTurns())
     target.change(*assignment(access, "seeds_start_streams", True))
@@ -79,14 +79,14 @@ def _lending(generator: Any, stock: Callable[[], Any], draw: Callable[[], Any]) 
     if not access.route_if_others_may_draw():
         return stock()
     index, state = generator.device.index, generator.get_state()
-    stream, detour = Stream(index, methodcaller("set_state", state)), Detour()
-    detour.streams[index], detour.observers = stream, ()
+    stream, scope = Stream(index, methodcaller("set_state", state)), SeedScope()
+    scope.streams[index], scope.observers = stream, ()
     try:
-        detour.begin()
+        scope.begin()
         load(index)
         return draw()
     finally:
-        detour.is_over, detour.streams = True, {}
+        scope.is_over, scope.streams = True, {}
         generator.set_state(stream.clone().get_state())
         load(index)
 
@@ -103,7 +103,7 @@ def compiled_checkpoints(target: Target) -> None:
     for reader, kernel in (("torch.get_rng_state", "cpu"), ("torch.cuda.get_rng_state", "cuda")):
         saving = substitute(f"({reader}(), op())", by=f"_fxtl_saving({reader}, {draw})")
         target.edit("register_run_and_save_rng_state_op", saving)
-        repeating = on_a_detour(target, of=f"impl_{kernel}")
+        repeating = in_a_seed_scope(target, of=f"impl_{kernel}")
         target.edit("register_run_with_rng_state_op", repeating)
     lending = f"def _fxtl_stock(): BODY\nreturn _fxtl_lending(rng_state, _fxtl_stock, {draw})"
     name = "graphsafe_run_with_rng_state"

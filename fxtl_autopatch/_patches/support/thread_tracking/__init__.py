@@ -236,7 +236,7 @@ def anyio(target: Target) -> None:
 # Dynamo folds the first test, and so sees and guards on nothing but torch's own names.
 _NOTE_USE = f"""
 if not torch.compiler.is_dynamo_compiling():
-    if _fxtl_stretches or not _fxtl_local.values[{JOB!r}].uses_torch:
+    if _fxtl_awaiting_newcomers or not _fxtl_local.values[{JOB!r}].uses_torch:
         _fxtl_note_use()
 """
 _USES = ("__init__", "_call_impl", "named_modules", "named_children", "_save_to_state_dict")
@@ -248,7 +248,9 @@ def modules(target: Target) -> None:
     _wrap(threads := target.other("threading"), _start, "Thread.start")
     _wrap(threads, _join, "Thread.join")
     home = target.other("torch.nn.modules.module")
-    home.provide(stretches=company.stretches, local=local, note_use=company.note_use)
+    home.provide(
+        awaiting_newcomers=company.awaiting_newcomers, local=local, note_use=company.note_use
+    )
     for method in _USES:
         home.edit(f"Module.{method}", prologue(_NOTE_USE))
 
@@ -257,7 +259,10 @@ def modules(target: Target) -> None:
 def compiled_calls(target: Target) -> None:
     """Every compiled call passes through this function, from the first torch that has it."""
     target.only_with("_callback_from_stance", since=(2, 6))
-    edit = prologue("if _fxtl_stretches: _fxtl_note_use()")
+    edit = prologue("if _fxtl_awaiting_newcomers: _fxtl_note_use()")
     target.edit(
-        "_callback_from_stance", edit, stretches=company.stretches, note_use=company.note_use
+        "_callback_from_stance",
+        edit,
+        awaiting_newcomers=company.awaiting_newcomers,
+        note_use=company.note_use,
     )

@@ -97,7 +97,7 @@ def _read(entry: Any) -> Any:
     if own is not unset and not (_is_untouched_copy(entry, own) and _assigned(job, entry) is unset):
         return own
     value = current().get(CALLERS_CONTEXT, {}).get(entry.user_override, unset)
-    for parent in job.line():
+    for parent in job.lineage():
         if value is unset and parent.thread is not job.thread:
             value = _assigned(parent, entry)
     if value is unset and job is not MAIN:

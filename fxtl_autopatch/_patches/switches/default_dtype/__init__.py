@@ -114,13 +114,13 @@ class _LibraryScope:
             # This comes before the look at the others, so that two threads cannot miss each other.
             self._block = _inside.open(value=self)
             self._block.for_helpers = True
-            company.stretches.add(self)
+            company.awaiting_newcomers.add(self)
             self.is_real = not company.others_use_torch()
             if not self.is_real:
                 self.end()
 
     def end(self) -> None:
-        company.stretches.discard(self)
+        company.awaiting_newcomers.discard(self)
         if self._block is not None:
             self._block.close()
         for imitation in self.newcomers:
@@ -171,11 +171,11 @@ class _Follows(Listener):
     def uses_torch(self) -> None:
         if imitated() is not None:
             return
-        scopes = [each for each in list(company.stretches) if type(each) is _LibraryScope]
+        scopes = [each for each in list(company.awaiting_newcomers) if type(each) is _LibraryScope]
         if scopes and _inside.get() is not scopes[0]:
             imitate(scopes[0].before)
             scopes[0].newcomers.append(mode.get())
-            if scopes[0] not in company.stretches:  # it has ended meanwhile
+            if scopes[0] not in company.awaiting_newcomers:  # it has ended meanwhile
                 scopes[0].end()
 
 

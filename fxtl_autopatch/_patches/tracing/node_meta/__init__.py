@@ -1,9 +1,9 @@
 """Stack traces, annotations and autograd numbers cross between threads. FX copies them from globals
 onto each new node.
 
-Shared, it lands in other threads' graphs and makes their warm functions recompile, and an
-Interpreter in one thread swaps it out from under a compile in another, which then crashes. Now each
-thread has its own.
+One thread's annotation then ends up on the nodes of another's graph, and makes warm functions
+recompile. An Interpreter in one thread also replaces those globals in the middle of another's
+compile, which crashes. Now each thread has its own stack trace and annotations for new nodes.
 """
 
 import torch
