@@ -22,8 +22,8 @@ import cloudpickle
 import numpy
 import torch
 import torch.nn.functional as F
-from patches.dtypes import encoded
-from patches.sharing import stateful_layers
+from patches.shared.dtypes import encoded
+from patches.shared.layers import stateful_layers
 from torch import nn
 from torch._decomp import core_aten_decompositions
 from torch._dynamo import config

@@ -1,0 +1,96 @@
+"""The races of stale_guards, its checks for harm and its known limits."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import torch
+from torch import nn
+
+from fxtl_autopatch._races.harness import (
+    TIMEOUT,
+    Counting,
+    Gate,
+    during,
+    expect,
+    same,
+)
+from fxtl_autopatch._races.work import X
+from patches.neighbours import Exporter
+from patches.scenarios import Scenarios
+
+scenarios = Scenarios("stale_guards")
+
+
+def _changed_during_a_compile(change):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.activation, self.gains = nn.Linear(4, 4), torch.relu, [2.0]
+            self.options, self.mode = {"shift": 1}, "sum"
+
+        def forward(self, t):
+            t = self.activation(self.layer(t))
+            for value in (*self.gains, *self.options.values()):
+                t = t * value + 1
+            t = t + 1 if self.mode == "sum" else t - 1
+            return t + 100 if self.training else t
+
+    model, gate = Model(), Gate()
+    compiled = torch.compile(model, backend=Counting(gate))
+    with suppress(Exception):  # that one call may see half of the change
+        during(gate, lambda: compiled(X), lambda: change(model))
+    expect(all(same(compiled(X), model(X)) for _ in range(2)), "compiled code keeps the old value")
+
+
+for _name, _change in {
+    "eval": lambda model: model.eval(),
+    "function": lambda model: setattr(model, "activation", torch.neg),
+    "string": lambda model: setattr(model, "mode", "difference"),
+    "item": lambda model: model.gains.__setitem__(0, 3.0),
+    "length": lambda model: model.gains.append(3.0),
+    "keys": lambda model: model.options.update(scale=2),
+}.items():
+    scenarios.race("old value", name=f"{_name}_changed_during_a_compile")(
+        lambda change=_change: _changed_during_a_compile(change)
+    )
+
+
+@scenarios.harmless()
+def compiles_own_side_effects_are_nobody_elses():
+    class Model(torch.nn.Module):
+        table, compiles = None, 0
+
+        @torch.compiler.assume_constant_result
+        def build(self):
+            self.table = [1, 2]
+            return True
+
+        def forward(self, x):
+            if self.table is None:
+                self.build()
+            return x * 2 + (self.compiles >= 0)
+
+    def backend(graph, inputs):
+        model.compiles += 1
+        return graph.forward
+
+    with ThreadPoolExecutor(1) as pool:
+        model = pool.submit(Model).result(TIMEOUT)
+        Exporter(int)
+        vars(model).update(table=None, compiles=0)
+        _until_all_wait()
+        compiled = torch.compile(model, backend=backend)
+        compiled(X), compiled(X)
+    expect(model.compiles == 1, "the second call compiled again")
+
+
+def _until_all_wait():
+    """No event can say that a thread has got from its last signal into its wait."""
+    for _ in range(100 * TIMEOUT):
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        if {frame.f_code.co_name for frame in frames.values()} <= {"wait", "_worker"}:
+            return
+        threading.Event().wait(0.01)

@@ -1,0 +1,79 @@
+"""The races of cuda_graphs, its checks for harm and its known limits."""
+
+from unittest import mock
+
+import torch
+
+from fxtl_autopatch._patches.gpu.cuda_graphs.race import tree_manager
+from fxtl_autopatch._races.harness import (
+    Gate,
+    Worker,
+    during,
+    expect,
+)
+from fxtl_autopatch._races.work import X
+from patches.scenarios import Scenarios
+
+scenarios = Scenarios("cuda_graphs")
+
+
+@scenarios.race("another thread's call")
+def compiled_call_in_another_thread():
+    compiled = torch.compile(lambda t: t + 1, backend="eager")
+    compiled(X)
+    manager = tree_manager()
+    Worker(lambda: compiled(X)).result()
+    expect(not manager.can_start_new_generation(), "another thread's call freed live outputs")
+    compiled(X)
+    expect(manager.can_start_new_generation(), "a thread's own call was ignored")
+
+
+@scenarios.harmless()
+def worker_follows_the_main_threads_steps():
+    torch.compiler.cudagraph_mark_step_begin()
+    manager = Worker(tree_manager).result()
+    expect(not Worker(manager.can_start_new_generation).result(), "a step began by itself")
+    torch.compiler.cudagraph_mark_step_begin()
+    expect(Worker(manager.can_start_new_generation).result(), "the main thread's step was ignored")
+
+
+@scenarios.race("another device's stream")
+def each_thread_captures_on_the_device_of_its_first_capture():
+    device = mock.Mock(return_value=0)
+
+    def stream(index=None):
+        return mock.Mock(device_index=device() if index is None else index)
+
+    def capture(*indices):
+        return [
+            torch.cuda.graph(None).capture_stream.device_index for device.return_value in indices
+        ]
+
+    with mock.patch.multiple(torch.cuda, Stream=stream, stream=mock.Mock(), current_device=device):
+        used = capture(0, 1), Worker(lambda: capture(1, 0)).result()
+    expect(used == ([0, 0], [1, 1]), "a capture used another device's stream")
+
+
+@scenarios.race("two captures")
+def captures_take_turns():
+    from torch._inductor import compile_fx
+
+    inside, gate = [], Gate()
+
+    class Inputs(list):
+        def __len__(self):  # the first thing that a capture asks of them
+            inside.append(None)
+            gate.stop()
+            expect(len(inside) == 1, "two captures ran at once")
+            inside.pop()
+            raise KeyError
+
+        __iter__ = __getitem__ = lambda self, *index: len(self)
+
+    def capture():
+        try:
+            compile_fx.cudagraphify_impl(None, Inputs(), [0])
+        except KeyError:
+            pass
+
+    during(gate, capture, capture, may_wait=True)
