@@ -2,6 +2,7 @@
 
     python3 .ci/matrix.py                  every version, and rewrite docs/versions.md
     python3 .ci/matrix.py 2.8 2.13         just these
+    python3 .ci/matrix.py 2.13 --long      the soak, the generated programs and their kin
     python3 .ci/matrix.py 2.13 -- -k hook  with arguments for pytest
 
 Environments are kept in ~/.cache/fxtl-autopatch, or in $FXTL_ENVIRONMENTS.
@@ -25,15 +26,14 @@ MAIN = "2.13"  # of several versions, this one alone runs the tests that are mar
 _preparing = threading.Lock()  # installers share their caches
 
 
-def test(version: str, arguments: list[str], folder: Path, *, live: bool, alone: bool) -> bool:
+def test(version: str, arguments: list[str], folder: Path, *, live: bool, marks: str) -> bool:
     with _preparing:
         python = prepare(version)
         older = {"OLDER_LIBRARIES": str(older_libraries(python))} if version == MAIN else {}
     # Not `python -m pytest`, which would import the checkout instead of the installed wheel.
     pytest = [python.with_name("pytest"), "-q", f"--basetemp={folder / version}"]
-    chosen = [] if alone or version == MAIN else ["-m", "not once"]
-    commands = [[*pytest, *chosen, *arguments]]
-    if not arguments:
+    commands = [[*pytest, "-m", marks, *arguments]]
+    if not arguments and marks != "long":
         commands.append([python, ROOT / ".ci" / "audit_globals.py"])
     env = {**os.environ, **older, "MATRIX_RESULTS": str(folder / f"{version}.json")}
     if version in WITH_CUDA:
@@ -54,19 +54,25 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("versions", nargs="*", metavar="VERSION", help=", ".join(BUILDS))
     parser.add_argument("--jobs", type=int, default=2, help="versions to test at once")
+    parser.add_argument("--long", action="store_true", help="run the tests that are marked long")
     options, arguments = parser.parse_args(argv[:split]), argv[split + 1 :]
     if unknown := [version for version in options.versions if version not in BUILDS]:
         parser.error(f"no environment for torch {', '.join(unknown)}; add it to environments.py")
     versions = options.versions or list(BUILDS)
-    alone = len(versions) == 1
+
+    def marks(version: str) -> str:
+        if options.long:
+            return "long"
+        return "not long" if len(versions) == 1 or version == MAIN else "not long and not once"
+
     live = min(len(versions), options.jobs) == 1
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(options.jobs) as pool:
         folder = Path(temporary)
         passed = list(
-            pool.map(lambda v: test(v, arguments, folder, live=live, alone=alone), versions)
+            pool.map(lambda v: test(v, arguments, folder, live=live, marks=marks(v)), versions)
         )
         files = [folder / f"{version}.json" for version in BUILDS]
-        if all(map(Path.exists, files)):
+        if all(map(Path.exists, files)) and not options.long:
             columns = [json.loads(file.read_text()) for file in files]
             races = columns[0]["races"]
             if idle := [n for n in races if all(c["races"][n] != "fault" for c in columns)]:

@@ -9,7 +9,7 @@ _HEAD = """\
 
 | Mark | Meaning |
 |---|---|
-| fixed | The race fails on stock PyTorch, and is clean when patched. |
+| needed | The race fails on that stock PyTorch, and is clean with the package. |
 | on | It mends a fault that the other patches would bring in. |
 | - | Not needed: this torch or Python lacks the fault, or the feature. |
 | not run | The race needs something that this environment lacks. |
@@ -24,7 +24,7 @@ def _cell(state: str, stock: str, patched: str) -> str:
         return "**FAILS**"
     if state == "not_needed":
         return "-"
-    return "fixed" if stock == "fault" else "on"
+    return "needed" if stock == "fault" else "on"
 
 
 def render(columns: list[dict[str, Any]]) -> str:

@@ -112,7 +112,7 @@ def status() -> "dict[str, dict[str, str]]":
 
 
 def report() -> "dict[str, Any]":
-    """How often each patch has kept one thread from another's state, and the races seen.
+    """The prevented events that patches have counted, and the races that were seen.
 
     The result can be written as JSON. This call does not import torch.
     """

@@ -27,6 +27,8 @@ def _test_of(collector, scenario):
     item.scenario = scenario
     if scenario.has_company:
         item.add_marker(pytest.mark.long)
+    if scenario.is_checks:
+        item.add_marker(pytest.mark.check)
     return item
 
 

@@ -39,9 +39,11 @@ def test_readme_commands(new_venv, libraries, checkout):
     assert [name for name, p in PATCHES.items() if not p.opt_in and [name] not in names[1]] == []
 
 
-def test_ci_runs_the_readmes_test_command():
+def test_ci_runs_the_readmes_test_command_and_the_long_tests():
     assert TEST_COMMAND in COMMANDS
-    assert f"\n{TEST_COMMAND}" in (ROOT / ".ci" / "run").read_text()
+    script = (ROOT / ".ci" / "run").read_text()
+    assert re.search(f"\n{TEST_COMMAND}( [0-9.]+)*\n", script)
+    assert f"\n{TEST_COMMAND} --long\n" in script
 
 
 @pytest.mark.parametrize("page", ["patches.md", "versions.md"])
@@ -53,8 +55,19 @@ def test_every_patch_is_listed(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]*)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def leads_somewhere(path, anchor):
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors_of(target))
+
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def anchors_of(page):
+    """As GitHub makes them from headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.once

@@ -3,7 +3,7 @@ that run, outside Dynamo's lock.
 
 Threads that start on a new graph together all generate it. Each leaves its table of variable names
 on the graph's nodes, they mix up each other's, and the wrong code is kept. Now each thread has its
-own.
+own table of variable names.
 """
 
 from collections.abc import Iterator

@@ -2,8 +2,8 @@
 two changes to how every GraphModule is built.
 
 It makes them lazy, and it marks their code as never to be compiled. A module that another thread
-happens to trace or load meanwhile then runs eagerly under torch.compile, for good. Now both hold
-for the compiling thread alone.
+happens to trace or load meanwhile then runs eagerly under torch.compile, for good. Now only the
+compiling thread's GraphModules are lazy and marked so.
 """
 
 import functools

@@ -2,7 +2,7 @@
 batch.
 
 While a group is listed as coalescing, any thread's collective on it is put off. Now each thread has
-its own list.
+its own list of the groups that are coalescing.
 """
 
 from fxtl_autopatch._rewrite.common_steps import own_attribute

@@ -1,7 +1,7 @@
 """One thread's TorchDispatchMode turns compiling off for the others.
 
-Dynamo marks a function that it meets while these flags are set as one never to compile. Now each
-thread has its own.
+A mode sets process-wide flags, and Dynamo never compiles a function that it meets while they are
+set. Now each thread has its own flags for the modes that it is in.
 """
 
 from fxtl_autopatch._rewrite.common_steps import per_thread

@@ -2,7 +2,7 @@
 decompositions and the operator at hand in globals.
 
 Shared, one thread's graph is decomposed with another's table, and control flow is traced by the
-wrong tracer. Now each thread has its own.
+wrong tracer. Now each thread has its own tracer, decompositions and current operator.
 """
 
 from fxtl_autopatch._rewrite.edits import surround
