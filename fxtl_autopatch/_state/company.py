@@ -14,6 +14,7 @@ import os
 import sys
 import threading
 import weakref
+from types import FrameType
 
 from .helpers import listeners
 from .jobs import MAIN, Clock, Job, has_stopped, name_of, of_thread
@@ -22,9 +23,10 @@ from .threads import current_job, get_ident, known_threads
 # These threads draw progress bars or move bytes. Each is known by its class or its name.
 _NEVER_COMPUTE = ("tqdm.", "rich.", "tensorboard.", "tensorboardX.")
 _NEVER_COMPUTE_NAMES = ("QueueFeederThread", "Inductor", "subproc_worker_timer")
-# A function of these that waits runs none of the program's code before it returns, but for a pool's
-# worker, which then has a new job.
-_WAITING = ("threading", "queue", "selectors", "concurrent.futures.thread", "multiprocessing.pool")
+# A function of these that waits runs none of the program's code before it returns.
+_WAITING = ("threading", "queue", "selectors")
+# Nor does one of these, unless its thread gets a new job.
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 
 # The latest job that has used torch in each thread, by the id of the weak reference to the thread.
 _users: dict[int, Job] = {}
@@ -102,9 +104,17 @@ def waits_of_others() -> set[object]:
     for ident, frame in frames.items():
         thread = threads.get(ident)
         if thread is None or not _never_computes(thread):
-            is_waiting = thread is not None and frame.f_globals.get("__name__") in _WAITING
-            found.add((frame, of_thread.get(threads[ident])) if is_waiting else object())
+            found.add(object() if thread is None else (_call_in(frame), of_thread.get(thread)))
     return found
+
+
+def _call_in(frame: FrameType) -> object:
+    """What stands for a call that waits. The frame itself would keep its callers' tensors alive,
+    and its id could come again with the next call, unless it lasts as long as a pool's worker."""
+    module = frame.f_globals.get("__name__")
+    if module in _WAITING:
+        return frame.f_locals.setdefault("_fxtl_call", object())
+    return id(frame) if module in _POOLS else object()
 
 
 def _never_computes(thread: threading.Thread) -> bool:

@@ -120,3 +120,21 @@ def test_no_edit_of_the_installed_libraries_misses_code():
     """
     *misses, checked = python(code).stdout.splitlines()
     assert misses == [] and int(checked) > 40
+
+
+def test_no_patch_replaces_a_helper_that_another_has_given_a_module():
+    code = """
+        import sys, fxtl_autopatch
+        from fxtl_autopatch._rewrite.target import Target
+
+        def provide(target, stock=Target.provide, **helpers):
+            for name, helper in helpers.items():
+                if vars(target.module).get(f"_fxtl_{name}", helper) != helper:
+                    print(target.module.__name__, name)
+            stock(target, **helpers)
+
+        Target.provide = provide
+        fxtl_autopatch.assert_active()
+        sys.modules["fxtl_autopatch._runtime.apply"].import_targets(libraries=True)
+    """
+    assert python(code).stdout == ""

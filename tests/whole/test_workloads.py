@@ -43,6 +43,29 @@ def test_fastapi_server():
     assert done.stdout == "200 of 200 responses are right\n"
 
 
+@pytest.mark.long
+@needs_transformers
+@pytest.mark.parametrize(
+    ("example", "fault"),
+    [
+        ("drafter_training.py --tiny --dropout=0.1 --steps=4 --lengths=16", "NOT clean"),
+        ("sweep.py --tiny", "DIFFERS|Error"),
+        ("lightning_sweep.py --precision 32-true bf16-true 64-true", "DIFFERS|Error"),
+        ("fastapi_server.py", r"\b1?\d?\d of 200 responses|Error"),
+        ("serving_pool.py --tiny --requests=60", r"\b[1-5]?\d of 60 responses|Error"),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_the_examples_go_wrong_on_stock(example, fault):
+    """Their threads run freely, so each has a few tries."""
+    script, *options = example.split()
+    command = sys.executable, ROOT / "examples" / script, *options
+    tries = (run(*command, status=None, FXTL_DISABLE=1) for _ in range(5))
+    failed = next((done for done in tries if done.returncode), None)
+    assert failed and re.search(fault, failed.stdout + failed.stderr)
+
+
+@pytest.mark.long
 @needs_transformers
 def test_some_architectures_are_built_as_on_stock():
     done = run(sys.executable, ROOT / "tests/whole/architectures.py", "--every=20")
@@ -75,6 +98,7 @@ def test_drafter_on_device_threads(stand_in_built):
     assert done.stdout.endswith("\nclean\n")
 
 
+@pytest.mark.long
 def test_differential(stand_in_built):
     settings = [
         "alone",
@@ -91,12 +115,14 @@ def test_differential(stand_in_built):
     assert run(sys.executable, *command).stdout.endswith(" 0 that differ\n")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["turns", "overlap"])
 def test_random_numbers_in_generated_programs(kind):
     done = run(sys.executable, ROOT / "tests/whole/random_programs.py", kind, "--programs=40")
     assert done.stdout.endswith(" 0 that differ\n")
 
 
+@pytest.mark.long
 def test_soak(stand_in_built):
     # Inductor's first C++ build alone would take longer than all the rest.
     options = ["--seconds=24", "--seed=1", "--short-threads=500", "--without=train_with_inductor"]

@@ -1,20 +1,27 @@
 """The races of stale_guards, its checks for harm and its known limits."""
 
+import queue
 import sys
 import threading
+import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import torch
 from torch import nn
 
+from fxtl_autopatch._races import work
 from fxtl_autopatch._races.harness import (
     TIMEOUT,
     Counting,
     Gate,
+    Worker,
     during,
     expect,
     same,
+    start,
+    wait,
 )
 from fxtl_autopatch._races.work import X
 from patches.neighbours import Exporter
@@ -94,3 +101,42 @@ def _until_all_wait():
         if {frame.f_code.co_name for frame in frames.values()} <= {"wait", "_worker"}:
             return
         threading.Event().wait(0.01)
+
+
+@scenarios.harmless()
+def compile_keeps_no_waiting_threads_tensors_alive():
+    def hold_a_tensor():
+        tensor = torch.ones(1)
+        references.append(weakref.ref(tensor))
+        holding.stop()
+
+    references, holding, compiling = [], Gate(), Gate()
+    holder = start(hold_a_tensor, holding)
+    _until_all_wait()
+
+    def let_go():
+        holding.opened.set(), holder.result()
+        return references[0]()
+
+    expect(during(compiling, work.backend(compiling), let_go)[1] is None, "the tensor lived on")
+
+
+@scenarios.race("old value")
+def value_changed_by_a_thread_that_then_waits_again():
+    """It is in the same function at the compile's end as at its start, but in another call."""
+
+    def control():
+        for gain in iter(orders.get, None):
+            settings.gain = gain
+            done.set()
+
+    def backend(graph, inputs):
+        if not done.is_set():
+            orders.put(5), wait(done), _until_all_wait()
+        return graph.forward
+
+    settings, orders, done = types.SimpleNamespace(gain=2), queue.Queue(), threading.Event()
+    Worker(control), _until_all_wait()
+    compiled = torch.compile(lambda t: t * settings.gain, backend=backend)
+    compiled(X)
+    expect(same(compiled(X), X * 5), "compiled code keeps the old value")
