@@ -25,7 +25,7 @@ __all__ = [
     "status",
 ]
 
-_YES = ("1", "true", "yes", "on")
+_YES = ("1", "true", "yes", "y", "on")
 _PADDING = " \t\r\n'\""
 _WATCHED = (
     "torch",
@@ -73,7 +73,7 @@ def _step_ahead() -> None:
 
 
 def _switched_off() -> bool:
-    return os.environ.get("FXTL_DISABLE", "").strip(_PADDING).lower() in _YES
+    return os.environ.get("FXTL_DISABLE", "").strip(_PADDING).lower() in (*_YES, "all")
 
 
 def install() -> None:

@@ -6,11 +6,11 @@ import re
 import sys
 from collections.abc import Iterable
 
-from .. import _PADDING, _YES
+from .. import _PADDING, _YES, _switched_off
 from .._errors import warn
 from .._patches import AREAS, PATCHES
 
-_NO = ("", "0", "false", "no", "off")
+_NO = ("", "0", "false", "no", "n", "off")
 _VARIABLES = ("DISABLE", "ENABLE", "STRICT", "DEBUG", "RACES", "REPORT")
 OPT_IN = [name for name in PATCHES if PATCHES[name].opt_in]
 
@@ -19,11 +19,17 @@ def _text(variable: str) -> str:
     return os.environ.get(variable, "").strip(_PADDING).lower()
 
 
-def _switch(variable: str) -> bool:
-    word = _text(variable)
-    if word not in _YES + _NO:
-        warn(f"{variable}={word!r} is taken as off. Use {'/'.join(_YES)} or {'/'.join(_NO[1:])}.")
-    return word in _YES
+def _switch(variable: str, *other_words: str) -> bool:
+    word, on = _text(variable), (*other_words, *_YES)
+    if word not in on + _NO:
+        warn(f"{variable}={word!r} is taken as off. Use {'/'.join(on)} or {'/'.join(_NO[1:])}.")
+    return word in on
+
+
+def _suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    from difflib import get_close_matches
+
+    return "".join(f" Did you mean {prefix}{near}?" for near in get_close_matches(word, known, n=1))
 
 
 def patch_names(text: str) -> list[str]:
@@ -38,10 +44,8 @@ def with_areas(words: list[str]) -> list[str]:
 
 
 def no_such_patch(word: str, others: Iterable[str] = ()) -> str:
-    from difflib import get_close_matches
-
-    (nearest,) = get_close_matches(word, [*AREAS, *PATCHES, *others], n=1, cutoff=0)
-    return f"there is no patch or area called {word!r}. Did you mean {nearest}?"
+    suggestion = _suggestion(word, [*AREAS, *PATCHES, *others])
+    return f"there is no patch or area called {word!r}.{suggestion}"
 
 
 def _patches(variable: str) -> frozenset[str]:
@@ -68,20 +72,19 @@ def _check_names() -> None:
     for name in os.environ:
         # FXTL_ENVIRONMENTS belongs to the project's own CI scripts.
         if name.upper().startswith("FXTL_") and name not in (*known, "FXTL_ENVIRONMENTS"):
-            from difflib import get_close_matches
-
-            (nearest,) = get_close_matches(name.upper(), known, n=1, cutoff=0)
-            warn(f"{name} is no setting, and is ignored. Did you mean {nearest}?")
+            rest = name[len("FXTL_") :].upper()  # the prefix would make every name a near one
+            suggestion = _suggestion(rest, _VARIABLES, "FXTL_")
+            warn(f"{name} is no setting, and is ignored.{suggestion}")
 
 
 _check_names()
 # A plain FXTL_DISABLE=1 counts at start-up only. By now the finder is there, or nobody reads this.
-DISABLED = frozenset() if _text("FXTL_DISABLE") in _YES else _patches("FXTL_DISABLE")
+DISABLED = frozenset() if _switched_off() else _patches("FXTL_DISABLE")
 ENABLED = _patches("FXTL_ENABLE") - DISABLED
 STRICT = _switch("FXTL_STRICT")
 DEBUG = _switch("FXTL_DEBUG")
 SUMMARY = _text("FXTL_REPORT") == "summary"
-REPORT = SUMMARY or _switch("FXTL_REPORT")
+REPORT = _switch("FXTL_REPORT", "summary")
 RACES = _races()
 
 

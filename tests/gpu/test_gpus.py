@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import gpus
 import pytest
@@ -12,7 +13,17 @@ from helpers import ROOT, cli, environment, python, run
 from fxtl_autopatch import _races
 
 HERE = ROOT / "tests" / "gpu"
-FURTHER = re.findall(r"^@scenario.*\ndef (\w+)", (HERE / "on_gpus.py").read_text(), re.MULTILINE)
+# For each file of scenarios, the module that brings them in.
+FILES = {
+    HERE / "on_gpus.py": "on_gpus",
+    HERE / "graphs.py": "graphs",
+    ROOT / "fxtl_autopatch/_races/graphs_on_device.py": "graphs",
+}
+FURTHER = {
+    name: module
+    for file, module in FILES.items()
+    for name in re.findall(r"^@scenario.*\ndef (\w+)", file.read_text(), re.MULTILINE)
+}
 
 
 @pytest.fixture(scope="module")
@@ -29,15 +40,15 @@ def test_race(on_gpus, name):
 
     def race(disable):
         variables = environment(PYTHONPATH=path, FXTL_DISABLE=disable, **on_gpus)
-        return _races.run_on_device(name, "cuda", "+on_gpus", environment=variables)
+        return _races.run_on_device(name, "cuda", f"+{FURTHER[name]}", environment=variables)
 
-    patched = race("")
+    with ThreadPoolExecutor(2) as pool:
+        patched, stock = pool.map(race, ["", "1"])
     if patched["result"] == "skip":
         pytest.skip(patched["detail"])
     assert patched["result"] == "ok", patched.get("traceback", patched["detail"])
-    stock, fault = race("1"), patched["fault"]
-    assert stock["result"] == ("fault" if fault else "ok")
-    assert re.search(fault, stock["detail"])
+    assert stock["result"] == ("fault" if patched["fault"] else "ok"), stock["detail"]
+    assert re.search(patched["fault"], stock["detail"])
 
 
 # These fail on stock PyTorch, and are the quickest of check's races.
@@ -61,7 +72,9 @@ def test_check_passes_with_several_gpus(on_gpus):
     assert on_stock >= {"random_state", "random_streams", "recompile_limits", "current_gpu"}
 
 
-@pytest.mark.parametrize("name", [name for name in _races.ON_DEVICE if name not in QUICK])
+@pytest.mark.parametrize(
+    "name", [name for name in _races.ON_DEVICE if name not in (*QUICK, *FURTHER)]
+)
 def test_the_other_races_of_check(on_gpus, name):
     row = _races.run_on_device(name, "cuda", environment=environment(**on_gpus))
     assert row["result"] == "ok", row.get("traceback", row["detail"])

@@ -1,33 +1,12 @@
 """CUDA graphs and DataParallel beside other threads, through torch's real CUDA code."""
 
-import os
-import re
 import sys
 
 import pytest
 import test_gpus
-from helpers import environment, python, run
-
-from fxtl_autopatch import _races
+from helpers import python, run
 
 HERE, on_gpus = test_gpus.HERE, test_gpus.on_gpus
-FILES = HERE / "graphs.py", HERE.parents[1] / "fxtl_autopatch/_races/graphs_on_device.py"
-NAMES = re.findall(r"^@scenario.*\ndef (\w+)", "".join(f.read_text() for f in FILES), re.MULTILINE)
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_race(on_gpus, name):
-    path = os.pathsep.join(map(str, (HERE, HERE.parent)))
-
-    def race(disable):
-        variables = environment(PYTHONPATH=path, FXTL_DISABLE=disable, **on_gpus)
-        return _races.run_on_device(name, "cuda", "+graphs", environment=variables)
-
-    patched = race("")
-    assert patched["result"] == "ok", patched.get("traceback", patched["detail"])
-    stock, fault = race("1"), patched["fault"]
-    assert stock["result"] == ("fault" if fault else "ok"), stock["detail"]
-    assert re.search(fault, stock["detail"])
 
 
 @pytest.mark.parametrize("count", [1, 3])

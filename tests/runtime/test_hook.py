@@ -56,12 +56,12 @@ def test_start_up_is_silent_and_loads_one_module():
     assert python(alone, "-S", PYTHONPATH=home).stdout.split() == ["fxtl_autopatch"]
 
 
-@pytest.mark.parametrize("value", ["1", "true", "YES", " On ", '"1"'])
+@pytest.mark.parametrize("value", ["1", "true", "YES", "y", "All", " On ", '"1"'])
 def test_disabled_leaves_no_finder(value):
     assert python(FINDERS, FXTL_DISABLE=value).stdout == "0\n"
 
 
-@pytest.mark.parametrize("value", ["", "0", "False", "no", "OFF", "stance"])
+@pytest.mark.parametrize("value", ["", "0", "False", "no", "N", "OFF", "stance"])
 def test_enabled_has_one_finder_however_often_installed(value):
     code = f"import fxtl_autopatch as f; f.install(); f.install(); {FINDERS}"
     assert python(code, FXTL_DISABLE=value).stdout == "1\n"

@@ -237,8 +237,12 @@ def test_names_as_people_type_them(value):
 
 
 @pytest.mark.once
-def test_a_misspelt_variable_gets_the_nearest_name():
-    said = python("import torch", FXTL_DISABLED=1).stderr
+def test_a_misspelt_variable_gets_a_name_only_if_that_is_near():
+    said = python(
+        "import torch", FXTL_DISABLED=1, FXTL_COLOUR=1, FXTL_DISABLE="zebra", FXTL_REPORT="brief"
+    ).stderr
+    assert "FXTL_COLOUR is no setting, and is ignored.\n" in said and "called 'zebra'.\n" in said
+    assert "FXTL_REPORT='brief' is taken as off. Use summary/" in said
     assert "FXTL_DISABLED is no setting, and is ignored. Did you mean FXTL_DISABLE?" in said
 
 
@@ -252,5 +256,8 @@ def test_opt_in_patches_are_unseen_until_enabled_and_disable_wins():
 
     assert listed() == listed(FXTL_ENABLE="all", FXTL_DISABLE=1) == set()
     assert listed(FXTL_ENABLE="all", FXTL_DISABLE="thread_seeds") == opt_in - {"thread_seeds"}
-    assert "called 'seeds'. Did you mean" in python(code, FXTL_ENABLE="seeds").stderr
+    assert (
+        "'thread_seed'. Did you mean thread_seeds?"
+        in python(code, FXTL_ENABLE="thread_seed").stderr
+    )
     assert python(code, FXTL_ENABLE="cuda_graphs,stance").stderr == ""
