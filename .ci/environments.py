@@ -55,11 +55,11 @@ def _tools() -> Path:
 def prepare(version: str) -> Path:
     """The Python of an environment that has this torch and the package as it is now."""
     folder = CACHE / f"torch-{version}"
-    python = folder / "bin" / "python"
-    if not (folder / "complete").exists():
+    python, complete = folder / "bin" / "python", folder / "complete"
+    if not complete.exists() or complete.read_text() != repr(BUILDS[version]):
         shutil.rmtree(folder, ignore_errors=True)
         _create(BUILDS[version], folder, python)
-        (folder / "complete").touch()
+        complete.write_text(repr(BUILDS[version]))
     with tempfile.TemporaryDirectory() as dist:
         uv("build", "--wheel", "--python", python, "--out-dir", dist, ROOT)
         (wheel,) = Path(dist).glob("*.whl")

@@ -26,14 +26,16 @@ MAIN = "2.13"  # of several versions, this one alone runs the tests that are mar
 _preparing = threading.Lock()  # installers share their caches
 
 
-def test(version: str, arguments: list[str], folder: Path, *, live: bool, marks: str) -> bool:
+def test(
+    version: str, arguments: list[str], folder: Path, *, live: bool, choice: list[str]
+) -> bool:
     with _preparing:
         python = prepare(version)
         older = {"OLDER_LIBRARIES": str(older_libraries(python))} if version == MAIN else {}
     # Not `python -m pytest`, which would import the checkout instead of the installed wheel.
     pytest = [python.with_name("pytest"), "-q", f"--basetemp={folder / version}"]
-    commands = [[*pytest, "-m", marks, *arguments]]
-    if not arguments and marks != "long":
+    commands = [[*pytest, *choice, *arguments]]
+    if not arguments and "long" not in choice:
         commands.append([python, ROOT / ".ci" / "audit_globals.py"])
     env = {**os.environ, **older, "MATRIX_RESULTS": str(folder / f"{version}.json")}
     if version in WITH_CUDA:
@@ -53,23 +55,24 @@ def main(argv: list[str]) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("versions", nargs="*", metavar="VERSION", help=", ".join(BUILDS))
-    parser.add_argument("--jobs", type=int, default=2, help="versions to test at once")
+    parser.add_argument("--jobs", type=int, default=2, help="versions, or tests, to run at once")
     parser.add_argument("--long", action="store_true", help="run the tests that are marked long")
     options, arguments = parser.parse_args(argv[:split]), argv[split + 1 :]
     if unknown := [version for version in options.versions if version not in BUILDS]:
         parser.error(f"no environment for torch {', '.join(unknown)}; add it to environments.py")
     versions = options.versions or list(BUILDS)
 
-    def marks(version: str) -> str:
-        if options.long:
-            return "long"
-        return "not long" if len(versions) == 1 or version == MAIN else "not long and not once"
+    def choice(version: str) -> list[str]:
+        marks = "not long" if len(versions) == 1 or version == MAIN else "not long and not once"
+        # With one version, its tests are what runs side by side.
+        in_parallel = [f"--numprocesses={options.jobs}", "--dist=loadgroup"] * (len(versions) == 1)
+        return ["-m", "long" if options.long else marks, *in_parallel]
 
     live = min(len(versions), options.jobs) == 1
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(options.jobs) as pool:
         folder = Path(temporary)
         passed = list(
-            pool.map(lambda v: test(v, arguments, folder, live=live, marks=marks(v)), versions)
+            pool.map(lambda v: test(v, arguments, folder, live=live, choice=choice(v)), versions)
         )
         files = [folder / f"{version}.json" for version in BUILDS]
         if all(map(Path.exists, files)) and not options.long:

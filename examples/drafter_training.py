@@ -191,9 +191,15 @@ def devices(args):
     return [torch.device(device.type, rank % count) for rank in range(DRAFTERS)]
 
 
+def on_cpu(state):
+    if isinstance(state, dict):
+        return {key: on_cpu(value) for key, value in state.items()}
+    return state.cpu() if isinstance(state, torch.Tensor) else state
+
+
 def save(drafter, optimizer, place):
     """What a process would save: each thread reads its own random numbers."""
-    states = {"model": drafter.state_dict(), "optimizer": optimizer.state_dict()}
+    states = {"model": on_cpu(drafter.state_dict()), "optimizer": on_cpu(optimizer.state_dict())}
     states["cpu"] = torch.get_rng_state()
     if place.type == "cuda":
         states["gpu"] = torch.cuda.get_rng_state(place)
@@ -202,7 +208,7 @@ def save(drafter, optimizer, place):
 
 
 def resume(drafter, optimizer, place, saved):
-    states = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
+    states = torch.load(io.BytesIO(saved), weights_only=True)
     drafter.load_state_dict(states["model"])
     optimizer.load_state_dict(states["optimizer"])
     torch.set_rng_state(states["cpu"])

@@ -30,8 +30,8 @@ ON_DEVICE = {
     "two_requests_to_one_graphed_model": "cuda_graphs",
     "data_parallel_in_every_order": "data_parallel",
 }
-# With seven cores their runs go in five rounds, which end within 15 minutes even if all hang.
-TIME_LIMIT, AT_ONCE = 170, min(7, os.cpu_count() or 1)
+# With twelve cores their runs go in three rounds, which end within ten minutes even if all hang.
+TIME_LIMIT, AT_ONCE = 170, min(12, os.cpu_count() or 1)
 
 Row = dict[str, str]
 _COMMAND = [sys.executable, "-m", __name__]

@@ -151,7 +151,7 @@ def test_check_prints_the_races_on_a_gpu_in_full(monkeypatch, capsys):
     assert check.main(as_json=False, device="cuda") == 1
     said = " ".join(capsys.readouterr().out.split())
     assert all(part in said for part in ("A Card", "end the traceback", "1 patched"))
-    rounds = math.ceil(2 * len(check.ON_DEVICE) / 7)
+    rounds = math.ceil(2 * len(check.ON_DEVICE) / 12)
     assert rounds * check._races.TIME_LIMIT < 9 * 60
 
 

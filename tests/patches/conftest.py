@@ -25,6 +25,7 @@ def _test_of(collector, scenario):
 
     item = pytest.Function.from_parent(collector, name=scenario.name, callobj=test)
     item.scenario = scenario
+    item.add_marker(pytest.mark.xdist_group("scenarios"))  # one process runs them all
     if scenario.has_company:
         item.add_marker(pytest.mark.long)
     if scenario.is_checks:

@@ -127,13 +127,13 @@ def test_no_patch_replaces_a_helper_that_another_has_given_a_module():
         import sys, fxtl_autopatch
         from fxtl_autopatch._rewrite.target import Target
 
-        def provide(target, stock=Target.provide, **helpers):
+        def provide(target, /, **helpers):
             for name, helper in helpers.items():
                 if vars(target.module).get(f"_fxtl_{name}", helper) != helper:
                     print(target.module.__name__, name)
             stock(target, **helpers)
 
-        Target.provide = provide
+        stock, Target.provide = Target.provide, provide
         fxtl_autopatch.assert_active()
         sys.modules["fxtl_autopatch._runtime.apply"].import_targets(libraries=True)
     """

@@ -41,8 +41,8 @@ def seeds_and_states(target: Target) -> None:
     ]
     edits = [substitute(method, by="_fxtl_partial(_fxtl_on_cpu, HERE)") for method in methods]
     target.edit_naming("default_generator", *edits)
-    reading = "if _fxtl_reads_routed(default_generator): return _fxtl_get_state()"
-    target.edit("get_rng_state", prologue(reading), get_state=partial(access.get_state, CPU))
+    reading = f"if _fxtl_reads_routed(default_generator): return _fxtl_get_state({CPU!r})"
+    target.edit("get_rng_state", prologue(reading), get_state=access.get_state)
     target.listen(_FOLLOWS_SEED_SCOPES)
     target.declare("torch.ops.aten", "has a kernel before each draw, once threads could mix them")
     target.declare("torch.ScriptFunction.__call__", "is wrapped from then on, as is ScriptMethod's")

@@ -22,7 +22,6 @@ import torch
 
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._patches.gpu.cuda_graphs._turns import WARM_UPS, in_trees
-from fxtl_autopatch._random import access
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
@@ -131,6 +130,8 @@ def graphs(target: Target) -> None:
 def _hold_draws_back(target: Target) -> None:
     """Draws can be held back once they are routed. That begins as a graph is made, so that a draw
     that is already past the routing has ended before the capture begins."""
+    from fxtl_autopatch._random import access  # which no other build of torch need load
+
     routing = prologue("_fxtl_route_if_others_may_draw()")
     target.provide(route_if_others_may_draw=access.route_if_others_may_draw)
     for name in ("CUDAGraph.__new__", "CUDAGraph.capture_begin"):
