@@ -82,7 +82,7 @@ ROWS: tuple[tuple[str, str, str, str, str], ...] = (
     ('cuda_graphs', 'gpu', "a step overwriting another thread's graph outputs", 'torch._inductor.cudagraph_trees torch._inductor.compile_fx torch._dynamo.mutation_guard torch._dynamo.eval_frame torch.cuda.graphs', 'thread_tracking autograd_threads traced_imports'),
     ('cudagraph_tables', 'gpu', 'reduce-overhead failing in any thread but one', 'torch._inductor.cudagraph_trees', 'thread_tracking autograd_threads traced_imports'),
     ('current_gpu', 'gpu', 'device="cuda" meaning the GPU of the first to compile', 'torch._dynamo.output_graph torch._inductor.codecache torch._subclasses.fake_tensor', 'thread_tracking'),
-    ('data_parallel', 'gpu', 'DataParallel breaking a compiled model, or running it eagerly', 'torch._dynamo.eval_frame', 'thread_tracking'),
+    ('data_parallel', 'gpu', 'DataParallel breaking a compiled model, or running it eagerly', 'torch._dynamo.side_effects torch._dynamo.eval_frame', 'thread_tracking'),
     ('recompile_limits', 'gpu', 'several GPUs using up one recompile limit', 'torch._dynamo.convert_frame torch._dynamo.variables.builder torch._dynamo.output_graph', 'thread_tracking duplicate_compiles'),
     ('nested_trace_note', 'diagnostics', 'blaming threads for a real nested trace (adds a note)', 'torch._dynamo.eval_frame', 'thread_tracking fx_flag fx_patcher'),
     ('profiler_threads', 'diagnostics', 'a second profiler killing the process (adds an error)', 'torch.profiler.profiler', 'thread_tracking'),

@@ -130,9 +130,7 @@ def initial_seed(key: Key) -> int:
 def get_state(key: Key) -> Any:
     mark = _read(key, marks.Mark)
     mark.tensor = weakref.ref(state := mark.generator.get_state())
-    marks.remember(owner := holder(), mark)
-    if type(owner) is SeedScope:
-        owner.saved.add(key)
+    marks.remember(holder(), mark)
     return state
 
 
@@ -186,10 +184,13 @@ def write(key: Key, method: str, value: Any) -> Stream:
         if not any(getattr(each, "tape", None) is tape for each in owner.observers):
             own = [m for m in owner.observers if type(m) is marks.Mark]
             owner.observers = (tapes.Player(tape), *own)
-        return seed(key, start, observed=False)
-    if mark := marks.mark_for(owner, key, value):
+        stream = seed(key, start, observed=False)
+    elif mark := marks.mark_for(owner, key, value):
         return mark.restore(owner)
-    return seed(key, start)
+    else:
+        stream = seed(key, start)
+    stream.is_from_a_state = True
+    return stream
 
 
 @contextmanager

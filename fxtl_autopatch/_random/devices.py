@@ -28,6 +28,7 @@ class Stream:
 
     stays_out = False  # whether it keeps out of torch's generator; see the patch thread_seeds
     drawn_at = -1  # the time of its latest draw
+    is_from_a_state = False  # and not from a seed
 
     def __init__(self, key: Key, start: Action | None, seeded_at: int = 0) -> None:
         self.key, self.seeded_at, self._start = key, seeded_at or Clock.tick(), start
@@ -35,6 +36,11 @@ class Stream:
         self.generator: Any = None  # its copy; None before its first use, and while it is held
         self.uses = 0  # draws and rewinds
         self.moves = 0  # those, and jumps
+
+    def outranks(self, other: "Stream") -> bool:
+        """`torch.manual_seed` starts a stream on every GPU. One that its job never drew from gives
+        way to one that has been drawn from since, which is that of the GPU's own trainer."""
+        return self.key != CPU and other.drawn_at < 0 and self.drawn_at >= other.seeded_at
 
     def copy(self) -> Any:
         """The generator in which it waits, or None if torch's holds it. Needs `lock`."""

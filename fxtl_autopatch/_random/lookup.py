@@ -8,6 +8,8 @@ the seed goes to a SeedScope in the job's place, and so ends with that block.
 from collections import deque
 from typing import Any, NamedTuple
 
+import torch
+
 from .._state.company import running_users
 from .._state.jobs import MAIN, Job
 from .._state.threads import JOB, current_job, local
@@ -26,7 +28,6 @@ class SeedScope(Job):
     def __init__(self) -> None:
         super().__init__(None, outer := holder(), current_job().number)
         self.observers, self.job = outer.observers, current_job()
-        self.saved: set[Key] = set()  # the devices whose states have been read inside it
 
     def begin(self) -> None:
         local.values[SEED_SCOPE] = self
@@ -38,7 +39,8 @@ class SeedScope(Job):
         for key, entry in streams.items():
             if type(entry) is Repeat:
                 entry.otherwise, outer[key] = lasting(outer.get(key)), entry
-        give(outer, {k: v for k, v in streams.items() if k != CPU and k not in self.saved})
+        seeds = {k: v for k, v in streams.items() if k != CPU and type(v) is not Repeat}
+        give(outer, {k: v for k, v in seeds.items() if not getattr(v, "is_from_a_state", False)})
 
 
 def holder() -> Job:
@@ -68,6 +70,7 @@ class Legacy(NamedTuple):
     source: Stream | PerGpu
     # Whether it is kept when a parent seeds later, as it is by a job that waited for it.
     is_kept: bool = False
+    number: int = 0  # that of the job which has left it
     # A request may end, and leave a thread to stream its answer. While such a helper of the job
     # that `left_it` is using torch, the stream is that helper's, and `otherwise` holds here.
     left_it: Job | None = None
@@ -152,7 +155,9 @@ def load(key: Key) -> None:
             place.hold(stream)
 
     place, stream = device(key), find(holder(), key)
-    if not (place.held is stream or place.is_busy or stream.stays_out):
+    if place.held is stream or place.is_busy or stream.stays_out:
+        return
+    if key == CPU or not torch.cuda.is_current_stream_capturing():
         place.run(unless_in_use)
 
 

@@ -125,4 +125,8 @@ def mark_for(reader: Job, key: Key, state: Any) -> Mark | None:
     own.sort(key=lambda mark: mark.tensor() is not state)  # the very tensor first
     _C = torch._C  # no mode or transform is to see the comparison
     with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
-        return next((mark for mark in own if torch.equal(mark.shown.get_state(), state)), None)
+        for mark in own:
+            read = mark.shown if mark.tensor() is state else mark.generator
+            if torch.equal(read.get_state(), state):
+                return mark
+    return None

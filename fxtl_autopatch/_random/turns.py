@@ -8,13 +8,13 @@ keeps its own, and the helpers that it starts next get them instead. Whoever joi
 its result gets them in any case, if it has not drawn since the job was handed over.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 from .._state.helpers import Listener
 from .._state.jobs import MAIN, Clock, Job
 from .._state.threads import current_job, local
 from . import kernels
-from .devices import EVERY_GPU, Key, gpus_started
+from .devices import EVERY_GPU, Key, Stream, gpus_started
 from .lookup import (
     SEED_SCOPE,
     Legacy,
@@ -64,6 +64,10 @@ def _left_by(ended: Job) -> Streams:
     """The streams that a job leaves. One that it was merely started with is not among them."""
     streams = {key: usable(lasting(entry)) for key, entry in ended.streams.copy().items()}
     give(streams, _for_helpers(ended))
+    # Once CUDA has started, each GPU's stream goes its own way.
+    if (gpus := gpus_started()) and (entry := streams.pop(EVERY_GPU, None)) is not None:
+        for index in (index for index in gpus if streams.get(index) is None):
+            streams[index] = Legacy(source_of(entry)[index], is_kept(entry))
     return {
         key: source
         for key, entry in streams.items()
@@ -75,17 +79,26 @@ def _left_by(ended: Job) -> Streams:
 def _inherit(heir: Streams, ended: Job, streams: Streams, *, is_kept: bool) -> None:
     def legacy(key: Key) -> Legacy:
         if not ended.has_helpers:
-            return Legacy(streams[key], is_kept)
+            return Legacy(streams[key], is_kept, ended.number)
         earlier = usable(lasting(heir.get(key)))
-        earlier = Legacy(*earlier[:2]) if type(earlier) is Legacy else earlier
-        return Legacy(streams[key], is_kept, ended, earlier)
+        earlier = Legacy(*earlier[:3]) if type(earlier) is Legacy else earlier
+        return Legacy(streams[key], is_kept, ended.number, ended, earlier)
 
     give(heir, {key: legacy(key) for key in streams})
 
 
-def _replaced(job: Job, key: Key) -> list[Any]:
-    """The streams that this job would give up for one under this key."""
-    return [find(job, k) for k in ((gpus_started() or [0]) if key == EVERY_GPU else [key])]
+def _taken_over(
+    left: Streams, job: Job, otherwise: Callable[[Key, Stream, Stream], bool]
+) -> Streams:
+    """Those of the streams that are to take the place of the job's present ones. `otherwise` is
+    given a key, the new stream and the present one, if neither outranks the other."""
+    taken = {}
+    for key, source in left.items():
+        # Until CUDA starts, the first GPU's stream stands for all.
+        new, present = (source[0], find(job, 0)) if key == EVERY_GPU else (source, find(job, key))
+        if new.outranks(present) or (not present.outranks(new) and otherwise(key, new, present)):
+            taken[key] = source
+    return taken
 
 
 def _leave_to_starter(ended: Job) -> None:
@@ -97,11 +110,9 @@ def _leave_to_starter(ended: Job) -> None:
     next_helper = Job(None, heir, Clock.now + 1)
     next_helper.streams = _for_helpers(heir).copy()
     # Another helper that has drawn from the starter's stream since the seed would be rewound.
-    streams = {
-        key: source
-        for key, source in left.items()
-        if all(max(s.seeded_at, s.drawn_at) < source.seeded_at for s in _replaced(next_helper, key))
-    }
+    streams = _taken_over(
+        left, next_helper, lambda _, new, old: max(old.seeded_at, old.drawn_at) < new.seeded_at
+    )
     if not streams:
         return
     if has_seeded(heir):
@@ -147,12 +158,9 @@ class TakesTurns(Listener):
             return
         is_related = previous.parent is task.parent or not previous.is_task
         if is_related and not previous.was_awaited and previous.number > task.drew_at:
-            streams = {
-                key: source
-                for key, source in _left_by(previous).items()
-                if not previous.is_task
-                or all(other.seeded_at <= source.seeded_at for other in _replaced(task, key))
-            }
+            streams = _left_by(previous)
+            if previous.is_task:
+                streams = _taken_over(streams, task, lambda _, n, old: old.seeded_at <= n.seeded_at)
             _inherit(task.streams, previous, streams, is_kept=True)
         load_all()
 
@@ -165,9 +173,14 @@ class TakesTurns(Listener):
         if not (kernels.is_routing and hands_on):
             return
         settle()
-        job = current_job()
+        job, heir = current_job(), holder()
+
+        def is_the_latest(key: Key, *_: Stream) -> bool:
+            """Of the helpers that are waited for, the last to be handed over wins."""
+            entry = heir.streams.get(key)
+            return not (type(entry) is Legacy and entry.is_kept and entry.number > helper.number)
+
         if not helper.was_awaited and helper.number > job.drew_at and (left := _left_by(helper)):
-            _inherit((heir := holder()).streams, helper, left, is_kept=True)
-            job.drew_at = helper.number - 1  # which rules out the helpers before that one
+            _inherit(heir.streams, helper, _taken_over(left, heir, is_the_latest), is_kept=True)
             note_streams(heir)
         load_all()

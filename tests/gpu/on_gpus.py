@@ -7,6 +7,7 @@ import queue
 import sys
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -28,6 +29,7 @@ from fxtl_autopatch._races.harness import (
     expect,
     need,
     scenario,
+    start,
 )
 from fxtl_autopatch._races.on_device import calls_of, devices, dropout_at, place_in_stream, together
 
@@ -577,3 +579,78 @@ def trial_resumes_on_a_gpu_that_another_uses():
 
     gate, gpu = Gate(), devices()[0]
     expect(during(gate, other, resuming) == ((5, 8), (7, 44)), "a trial drew other numbers")
+
+
+def _epochs_of_tasks(seed, results_in):
+    """One task a GPU for each epoch, of which only the first seeds."""
+
+    def epoch(gpu, is_first):
+        if is_first:
+            seed(gpu)
+        both.wait()
+        return dropout_at(gpu)
+
+    torch.manual_seed(0)
+    both, found = threading.Barrier(2, timeout=TIMEOUT), []
+    with ThreadPoolExecutor(2) as pool:
+        for is_first in (True, False, False):
+            futures = [pool.submit(epoch, gpu, is_first) for gpu in devices(2)]
+            found.append(sorted(future.result(TIMEOUT) for future in results_in(futures)))
+    return found[-1], [state.view(torch.int64).tolist() for state in torch.cuda.get_rng_state_all()]
+
+
+@scenario("(unharmed)")
+def each_gpus_stream_outlives_its_task():
+    def own_gpu(gpu):
+        with torch.cuda.device(gpu):
+            torch.cuda.manual_seed(10 + gpu.index)
+
+    for seed, seeds in ((lambda _: torch.manual_seed(42), (42, 42)), (own_gpu, (10, 11))):
+        for results_in in (list, reversed):
+            drawn, saved = _epochs_of_tasks(seed, results_in)
+            wanted = [[each, 12] for each in seeds]
+            expect(list(map(list, drawn)) == saved[:2] == wanted, f"{drawn}, {saved}: not {wanted}")
+
+
+@scenario("(unharmed)")
+def states_of_every_gpu_are_set_as_on_stock():
+    def state(seed):
+        return torch.tensor([seed, 40]).view(torch.uint8)
+
+    torch.manual_seed(22), torch.cuda.init()
+    with torch.random.fork_rng(devices=range(3)):
+        Worker(lambda: torch.cuda.set_rng_state_all([state(100)] * 3)).result()
+    expect(dropout_at(devices()[1]) == (22, 4), "a helper's states outlasted fork_rng")
+    with suppress(IndexError):
+        torch.cuda.set_rng_state_all([state(100)] * 8)
+    expect(dropout_at(devices()[1]) == (100, 44), "too many states kept any from being set")
+    gate = Gate()
+    start(lambda: (torch.manual_seed(7), dropout_at(devices()[2]), gate.stop()), gate)
+    torch.cuda.set_rng_state(torch.cuda.get_rng_state_all()[2].clone(), 2)
+    expect(dropout_at(devices()[2]) == (7, 8), "a copy of another trainer's state was ignored")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(5), torch.cuda.get_rng_state(0)
+    expect(dropout_at(devices()[0]) == (5, 4), "fork_rng took back a seed that it had not saved")
+
+
+@scenario("random_streams", "other numbers")
+def trainer_restores_in_the_middle_of_anothers_restore():
+    def restoring(gpu, gate):
+        def pause(frame, event, argument):
+            if event == "return" and frame.f_code is torch.cuda.set_rng_state.__code__:
+                gate.stop()
+
+        def work():
+            torch.cuda.set_device(gpu), torch.manual_seed(0)
+            sys.setprofile(pause)
+            torch.cuda.set_rng_state_all(
+                [torch.tensor([100 + gpu.index, 40]).view(torch.uint8)] * 3
+            )
+            sys.setprofile(None)
+            return dropout_at(gpu)
+
+        return work
+
+    gate, (first, second) = Gate(), devices(2)
+    found = during(gate, restoring(first, gate), restoring(second, Gate(armed=False)))
+    expect(found == ((100, 44), (101, 44)), "a trainer drew other numbers")

@@ -92,19 +92,29 @@ class Model:
         else:
             self.repeats = self.since_save
 
-    def outlive(self, helper, *, joins):  # rule 1
+    def outlive(self, helper, *, joins, on_a_gpu):  # rule 1
         left = helper.for_helpers() or helper.stream
         if left is None or self.drew_at > helper.started:
             return
         if helper.how == "left" and not helper.for_helpers() and left.seeded_at < helper.started:
             return  # it was merely started with that stream
-        if Model(self).shared().drawn_at < left.seeded_at:
+
+        def takes_over(present, otherwise):
+            """On a GPU, a stream that is drawn from outranks an earlier seed that nobody used."""
+            for first, second in ((left, present), (present, left)) if on_a_gpu else ():
+                if second.drawn_at == second.seeded_at < first.drawn_at != first.seeded_at:
+                    return first is left
+            return otherwise
+
+        present = Model(self).shared()
+        if takes_over(present, present.drawn_at < left.seeded_at):
             if self.how == "seeded":
                 self.kept_for_helpers = helper.started, left
             else:
                 self.stream, self.how = left, "left"
-        if joins:
-            self.stream, self.how, self.drew_at = left, "waited", helper.started - 0.5
+        is_the_latest = self.how != "waited" or self.waited_for < helper.started
+        if joins and takes_over(self.shared(), is_the_latest):
+            self.stream, self.how, self.waited_for = left, "waited", helper.started
 
 
 class Actor(threading.Thread):
@@ -225,7 +235,7 @@ class Director:
     def end(self, actor, helper, *, joins):
         helper.orders.put(None)
         actor.tell(lambda: helper.join(TIMEOUT) if joins else wait_unseen(helper))
-        actor.model.outlive(helper.model, joins=joins)
+        actor.model.outlive(helper.model, joins=joins, on_a_gpu=self.module is not torch)
         actor.helpers.remove(helper), self.actors.remove(helper)
 
     def run(self):

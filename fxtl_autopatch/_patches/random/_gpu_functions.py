@@ -5,6 +5,7 @@ them act on the calling thread's streams. Both random_state and random_streams t
 can save and resume the GPUs of all trainers.
 """
 
+import weakref
 from collections.abc import Callable
 from operator import methodcaller
 from typing import Any
@@ -30,6 +31,8 @@ from fxtl_autopatch._state.jobs import MAIN, Job
 from fxtl_autopatch._state.threads import current_job
 
 Callback = Callable[[], None]
+# By the storage of each state that `get_rng_state_all` has given, the job that has read it.
+_read_by: "weakref.WeakKeyDictionary[Any, weakref.ref[Job]]" = weakref.WeakKeyDictionary()
 
 
 def _is_routed() -> bool:
@@ -84,6 +87,8 @@ def _drawn_on_by_caller(index: int) -> bool:
 
 def _get_one_of_all(stock: Callable[[int], Any], index: int) -> Any:
     state = stock(index)
+    if (storage := tapes.storage_of(state)) is not None:
+        _read_by[storage] = weakref.ref(current_job())
     if _is_routed() and not _drawn_on_by_caller(index):
         for job in [job for job in device(index).running_users() if runs_beside(job)][-1:]:
             (mark := marks.marks_of(holder(), index)[-1]).shown = find(job, index).clone()
@@ -106,14 +111,20 @@ def _set_all(stock: Callable[[Any, int], None], states: Any) -> None:
         for index, state in enumerate(states):
             stock(state, index)
         return
-    owner, states = holder(), list(states)
-    callers = [type(owner) is SeedScope or _is_callers(index) for index in range(len(states))]
+    owner, job, states = holder(), current_job(), list(states)
+    is_in_a_scope = any(type(j) is SeedScope and not j.is_over for j in owner.lineage())
+    # Torch is left to refuse a state for which there is no GPU, or that is none.
+    storages = [tapes.storage_of(state) for state in states[: len(gpus_started()) or None]]
+    others = [
+        i for i, s in enumerate(storages) if not (is_in_a_scope or s is None or _is_callers(i))
+    ]
+    put_back = [i for i in others if (reader := _read_by.get(storages[i])) and reader() is job]
+    job.restores_every_gpu |= others != put_back  # first, for another trainer may be restoring too
     for index, state in enumerate(states):
-        mark = tapes.storage_of(state) is not None and marks.mark_for(owner, index, state)
-        if callers[index] or tapes.storage_of(state) is None:
-            stock(state, index)
-        elif mark and mark.tensor() is state:  # it puts back what it has read, as fork_rng does
+        if index in put_back and (mark := marks.mark_for(owner, index, state)):
             mark.restore(owner, spares_others=True)
+        elif index in put_back or index not in others:
+            stock(state, index)
         elif gpus_started():
             _share(access.seed(index, methodcaller("set_state", state)))
             load(index)
@@ -125,12 +136,12 @@ def _set_all(stock: Callable[[Any, int], None], states: Any) -> None:
 def _share(stream: Stream) -> None:
     """Have every job draw from this stream, but for those that restore every GPU themselves. Each
     of those was written as a process, and has saved its own states."""
-    current_job().restores_every_gpu = True
+    shared = Legacy(stream, is_kept=True)
     jobs: set[Job] = {MAIN, *(job for user in running_users() for job in user.lineage())}
     for job in jobs:
         has_stream = stream.key in job.streams or EVERY_GPU in job.streams
-        if has_stream and not job.restores_every_gpu and type(job) is not SeedScope:
-            job.streams[stream.key] = Legacy(stream, is_kept=True)
+        if has_stream and type(job) is not SeedScope and not job.restores_every_gpu:
+            job.streams[stream.key] = shared  # with no call since the test, so no switch of threads
 
 
 def _reads_state(generator: Any) -> bool:

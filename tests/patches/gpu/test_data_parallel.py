@@ -1,8 +1,17 @@
 """The races of data_parallel, its checks for harm and its known limits."""
 
+import threading
+
 import torch
 
-from fxtl_autopatch._patches.gpu.data_parallel.race import ORDERS, Net, like_the_uncompiled_model
+from fxtl_autopatch._patches.gpu.data_parallel.race import (
+    ORDERS,
+    REPLICAS,
+    Net,
+    like_the_uncompiled_model,
+    on_the_cpu,
+)
+from fxtl_autopatch._races.harness import TIMEOUT, expect
 from patches.scenarios import Scenarios
 
 scenarios = Scenarios("data_parallel")
@@ -46,3 +55,34 @@ def replicas_inside_a_compiled_function():
         return torch.compile(lambda x: parallel(x), **options)
 
     like_the_uncompiled_model(Net(), in_a_function)
+
+
+def _features_are_all_kept(order):
+    def backend(graph, inputs):
+        def run(*args):  # no replica goes on until all have begun their graphs
+            if is_warm:
+                all_replicas.wait()
+            return graph.forward(*args)
+
+        return run
+
+    features, model, is_warm = [], Net(), False
+    all_replicas = threading.Barrier(REPLICAS, timeout=TIMEOUT)
+    model.layer.register_forward_hook(lambda layer, inputs, output: features.append(output))
+    with on_the_cpu() as wrap:
+        parallel = ORDERS[order](model, wrap, backend=backend)
+        for step in range(3):
+            is_warm = step > 0
+            features.clear()
+            parallel(torch.ones(REPLICAS, 4))
+            expect(len(features) == REPLICAS, "a replica's features were dropped")
+
+
+@scenarios.harmless()
+def hook_of_a_compiled_data_parallel_fills_a_list():
+    _features_are_all_kept("outer")
+
+
+@scenarios.race("Error in replica")
+def hook_of_a_compiled_models_replicas_fills_a_list():
+    _features_are_all_kept("inner")

@@ -161,3 +161,16 @@ def libraries_beside_a_finished_task():
         with seed.isolate_rng():
             inside = random()
         expect(random() == inside, "Python's generator was not put back")
+
+
+@scenarios.as_on_stock()
+def step_hands_its_backward_to_a_helper_beside_a_second_accelerator():
+    accelerate, synced = library("accelerate"), []
+    other = accelerate.Accelerator(cpu=True)
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model = accelerator.prepare(nn.Linear(2, 1))
+    for _ in range(4):
+        with accelerator.accumulate(model):
+            Worker(partial(accelerator.backward, model(torch.ones(2)).sum())).result()
+            synced.append((accelerator.sync_gradients, other.sync_gradients))
+    return synced

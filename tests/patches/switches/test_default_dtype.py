@@ -399,3 +399,13 @@ def layer_built_beside_a_dtype_scope():
     doubles = inside(lambda: default_dtype(torch.float64))
     layer = during(gate, doubles(gate), lambda: torch.nn.Linear(2, 2))[1]
     expect(layer.weight.dtype == torch.float32, "a layer got another thread's dtype")
+
+
+@scenarios.race("another's dtype")
+def each_pool_keeps_its_initializers_dtype():
+    dtypes = [torch.float64, torch.bfloat16]
+    pools = [
+        ThreadPoolExecutor(1, initializer=torch.set_default_dtype, initargs=(d,)) for d in dtypes
+    ]
+    found = [pool.submit(lambda: torch.ones(1).dtype).result(TIMEOUT) for pool in pools * 2]
+    expect(found == dtypes * 2, "a pool got another's dtype")

@@ -4,6 +4,9 @@ weights in every thread. A compiled `DataParallel` silently runs its replicas ea
 A replica is a shallow copy, whose compiled functions are still bound to the original. And Dynamo is
 switched on only in the calling thread, not in those that run the replicas. Now each replica runs
 compiled code on its own weights, in whichever order the model was compiled and wrapped.
+
+Compiled code makes `features.append(x)` by writing the whole list back, so replicas would drop each
+other's items. A function that changes an object which they share therefore runs eagerly.
 """
 
 import sys
@@ -13,14 +16,16 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, wrap_body
+from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.blocks import Block, Switch
 
 PATCH = Patch("DataParallel breaking a compiled model, or running it eagerly", needs=())
 
 # What `torch.compile` made, with its backend and options, by the id of its callback.
 _compilers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_in_replicas = Switch(False)
 
 
 def _dynamo() -> Any:
@@ -82,6 +87,27 @@ finally:
 """
 
 
+def _running_replicas() -> Block:
+    block = _in_replicas.open(value=True)
+    block.for_helpers = True
+    return block
+
+
+def _before_a_change(variable: Any) -> None:
+    """Dynamo is tracing a change to this object. One that has no source was made in the trace."""
+    is_shared = _in_replicas.get() and getattr(variable, "source", None) is not None
+    if is_shared and not _is_replicated(vars(variable).get("value")):
+        tracing = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        if not tracing.one_graph:  # which would make this an error
+            raise torch._dynamo.exc.SkipFrame("it changes an object that replicas share")
+
+
+@PATCH.step("torch._dynamo.side_effects")
+def changes(target: Target) -> None:
+    edit = prologue("_fxtl_before_a_change(item)")
+    target.edit("SideEffects.check_allowed_side_effect", edit, before_a_change=_before_a_change)
+
+
 def _is_replicated(module: Any) -> bool:
     """Torch 2.4 compiles for one module object, unless it is dynamic. Each step has new ones."""
     if isinstance(module, torch.nn.DataParallel):
@@ -112,7 +138,9 @@ def apply(target: Target) -> None:
     )
     target.other("torch.nn.parallel.parallel_apply").edit(
         "parallel_apply",
+        within("_fxtl_running_replicas()"),
         wrap_body(_AS_THE_CALLER_IS),
+        running_replicas=_running_replicas,
         set_callback=torch._C._dynamo.eval_frame.set_eval_frame,
         compilers=_compilers,
     )

@@ -30,7 +30,7 @@ Dicts = dict[str, dict[str, Any]]  # by the name of the class whose instances sh
 _CLASSES = ("PartialState", "AcceleratorState", "GradientState")
 _ACTIVE_LOADERS = "_dataloader_references_ref"  # a key in GradientState's dict
 _PREPARING = ("prepare", "prepare_model", "prepare_data_loader", "prepare_optimizer")
-_USES = (*_PREPARING, "prepare_scheduler", "accumulate", "backward", "gather_for_metrics")
+_USES = (*_PREPARING, "prepare_scheduler", "gather_for_metrics")
 
 
 class Home:
@@ -55,6 +55,7 @@ class _Built:
     def __init__(self, home: Home) -> None:
         self.home, self.changes, self.builder = home, home.changes, id(owner())
         self.dicts = _copied(home.dicts)
+        self.has_stepped = False  # whether training has begun with the state that it has now
 
 
 _newest = Home({})
@@ -115,10 +116,18 @@ def _using(accelerator: Any) -> None:
         home, is_changed = built.home, built.changes != built.home.changes
         is_shared = len(home.accelerators) > 1 or is_changed
         is_new_here = built.builder != id(owner()) and _own.get() is not home
+        if built.has_stepped and not any(map(overlaps, list(home.users))):
+            is_new_here = False  # threads take turns at one run, which must go on where it is
         # The second is a job that was quiet while its helper changed the state, and now goes on.
         if (is_shared and is_new_here) or (is_changed and home.is_used_by_another()):
             _take_along(accelerator, built)
         _move_in(built.home)
+
+
+def _stepping(accelerator: Any) -> None:
+    _using(accelerator)
+    if (built := _built.get(accelerator)) is not None:
+        built.has_stepped = True
 
 
 def _is_loader_of(accelerator: Any, loader: object) -> bool:
@@ -169,6 +178,9 @@ def accelerators(target: Target) -> None:
     using = prologue("if not torch.compiler.is_dynamo_compiling(): _fxtl_using(self)")
     for method in _USES:
         target.edit(f"Accelerator.{method}", using, using=_using)
+    stepping = prologue("if not torch.compiler.is_dynamo_compiling(): _fxtl_stepping(self)")
+    for method in ("accumulate", "backward"):
+        target.edit(f"Accelerator.{method}", stepping, stepping=_stepping)
 
 
 @PATCH.step("transformers.trainer")

@@ -20,7 +20,7 @@ from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state import company, helpers, shared_changes
 from fxtl_autopatch._state.jobs import Job, has_stopped, of_thread
-from fxtl_autopatch._state.threads import JOB, current_job, get_ident, local
+from fxtl_autopatch._state.threads import JOB, current_job, local
 
 PATCH = Patch("a helper losing the state of the thread that it works for", needs=())
 
@@ -47,7 +47,7 @@ class _Submission:
 
     def __init__(self, function: Method) -> None:
         self._function: Any = function
-        self._submitter, self.pattern = get_ident(), helpers.hand_over(None)
+        self._submitter, self.pattern = current_job(), helpers.hand_over(None)
         self.finished: list[Job] = []  # the latest call that has ended, until someone takes it
 
     def for_the_pool(self) -> Method:
@@ -56,7 +56,7 @@ class _Submission:
         return functools.partial(self._run, function)
 
     def _run(self, function: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if get_ident() == self._submitter and not current_job().is_task:
+        if current_job() is self._submitter and not self._submitter.is_task:
             return function(*args, **kwargs)  # a greenlet, which shares its thread's state
         task = _safely(helpers.begin_task, self.pattern)
         try:

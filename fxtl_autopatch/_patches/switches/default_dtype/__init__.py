@@ -22,7 +22,7 @@ from fxtl_autopatch._state import company
 from fxtl_autopatch._state.blocks import Block, Switch
 from fxtl_autopatch._state.callers import called_by_user, calling_module
 from fxtl_autopatch._state.helpers import Listener
-from fxtl_autopatch._state.jobs import Job
+from fxtl_autopatch._state.jobs import Job, has_stopped
 from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import current_job
 
@@ -57,7 +57,8 @@ def _drop_ended_claims() -> None:
     goes for the later tasks of its worker too."""
     global _outside
     for thread, claim in _all_claims():
-        if claim.job.has_ended():
+        # A pool's initializer has set the dtype for all the tasks of its worker.
+        if claim.job.has_ended() and (claim.job.is_task or has_stopped(thread)):
             if claim.imitation is not None and (imitation := claim.imitation()) is not None:
                 imitation.dtype = None
             if _claims.get(thread) is claim:
@@ -66,7 +67,7 @@ def _drop_ended_claims() -> None:
 
 
 def _all_claims() -> list[tuple[threading.Thread, _Claim]]:
-    threads = filter(None, (reference() for reference in _claims.keyrefs()))
+    threads = [thread for reference in _claims.keyrefs() if (thread := reference()) is not None]
     return [(thread, claim) for thread in threads if (claim := _claims.get(thread)) is not None]
 
 
