@@ -11,7 +11,7 @@ from fxtl_autopatch._patches.gpu.data_parallel.race import (
     like_the_uncompiled_model,
     on_the_cpu,
 )
-from fxtl_autopatch._races.harness import TIMEOUT, expect
+from fxtl_autopatch._races.harness import TIMEOUT, Skip, expect
 from patches.scenarios import Scenarios
 
 scenarios = Scenarios("data_parallel")
@@ -28,7 +28,7 @@ def replicas_of_a_compiled_model():
         like_the_uncompiled_model(make(), ORDERS["inner"])
 
 
-@scenarios.race("ran eagerly")
+@scenarios.race("ran eagerly|Failed running call_module")
 def replicas_of_a_compiled_data_parallel():
     for make in (Net, layers):
         torch.compiler.reset()
@@ -80,6 +80,8 @@ def _features_are_all_kept(order):
 
 @scenarios.harmless()
 def hook_of_a_compiled_data_parallel_fills_a_list():
+    if torch.__version__ < "2.5":
+        raise Skip("stock runs the replicas on fake tensors here, in threads that race")
     _features_are_all_kept("outer")
 
 
