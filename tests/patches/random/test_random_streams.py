@@ -25,6 +25,7 @@ from fxtl_autopatch._races.harness import (
     during,
     expect,
     need,
+    need,
     same,
     start,
 )
@@ -492,7 +493,7 @@ def forked_script_draws_for_its_caller():
         (y := checkpoint(ensemble, x, use_reentrant=True)).sum().backward()
         return y.tolist(), torch.equal(x.grad, 2 * y)
 
-    ensemble = torch.jit.script(_ensemble)
+    ensemble = need(torch.jit, "script")(_ensemble)
     first, second = Worker(request).result(), Worker(request).result()
     expect(first == second and first[1], "a branch drew from another stream than its caller's")
 

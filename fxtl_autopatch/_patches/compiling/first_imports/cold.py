@@ -7,6 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
 TIMEOUT = 90
+# Where the second thread enters the cycle of imports. From 3.15 Python locks a package before its
+# modules, which leaves the cycle between Dynamo and Inductor.
+ELSEWHERE = (
+    "torch._dynamo.utils" if sys.version_info < (3, 15) else "torch._inductor.test_operators"
+)
 
 
 def main() -> None:
@@ -32,7 +37,7 @@ def main() -> None:
         begun.wait(TIMEOUT)
         sys.setprofile(tell_when_waiting)
         try:
-            importlib.import_module("torch._dynamo.utils")
+            importlib.import_module(ELSEWHERE)
         finally:
             stuck.set()
 
