@@ -25,7 +25,6 @@ from fxtl_autopatch._races.harness import (
     during,
     expect,
     need,
-    need,
     same,
     start,
 )
