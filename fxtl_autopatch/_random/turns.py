@@ -8,6 +8,7 @@ keeps its own, and the helpers that it starts next get them instead. Whoever joi
 its result gets them in any case, if it has not drawn since the job was handed over.
 """
 
+import os
 from collections.abc import Callable
 
 from .._state.helpers import Listener
@@ -15,6 +16,7 @@ from .._state.jobs import MAIN, Clock, Job
 from .._state.threads import current_job, local
 from . import kernels
 from .devices import EVERY_GPU, Key, Stream, gpus_started
+from .draw_lock import DrawLock
 from .lookup import (
     SEED_SCOPE,
     Legacy,
@@ -36,6 +38,9 @@ hands_on = True  # false with the patch thread_seeds
 # The threads that have streams to leave. Python tells nobody when a thread ends, so whoever could
 # inherit from one calls `settle()` first.
 seeded_threads: dict[Job, None] = {}
+_handing_on = DrawLock()  # two jobs may end at once, and each must see what the other has left
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_handing_on._at_fork_reinit)
 
 
 def note_streams(job: Job) -> None:
@@ -107,6 +112,10 @@ def _leave_to_starter(ended: Job) -> None:
         return
     if (type(heir) is SeedScope and heir.is_over) or not (left := _left_by(ended)):
         return
+    _handing_on.run(_leave, ended, left, heir)
+
+
+def _leave(ended: Job, left: Streams, heir: Job) -> None:
     next_helper = Job(None, heir, Clock.now + 1)
     next_helper.streams = _for_helpers(heir).copy()
     # Another helper that has drawn from the starter's stream since the seed would be rewound.
@@ -180,7 +189,10 @@ class TakesTurns(Listener):
             entry = heir.streams.get(key)
             return not (type(entry) is Legacy and entry.is_kept and entry.number > helper.number)
 
-        if not helper.was_awaited and helper.number > job.drew_at and (left := _left_by(helper)):
+        def take(left: Streams) -> None:
             _inherit(heir.streams, helper, _taken_over(left, heir, is_the_latest), is_kept=True)
+
+        if not helper.was_awaited and helper.number > job.drew_at and (left := _left_by(helper)):
+            _handing_on.run(take, left)
             note_streams(heir)
         load_all()

@@ -27,6 +27,7 @@ from fxtl_autopatch._races.harness import (
     need,
     same,
     start,
+    wait,
 )
 from fxtl_autopatch._races.work import X
 from patches.neighbours import Exporter, in_an_unjoined_thread
@@ -610,3 +611,30 @@ def owner_rewinds_a_running_helper():
     state, first = torch.get_rng_state(), Worker(lambda: torch.rand(2)).result()
     torch.set_rng_state(state)
     expect(not same(Worker(lambda: torch.rand(2)).result(), first), "numbers were drawn twice")
+
+
+@scenarios.when_patched()
+def newest_seed_wins_when_two_tasks_end_at_once():
+    def older():
+        torch.manual_seed(1)
+        sys.setprofile(lambda frame, *_: frame.f_code is turns._inherit.__code__ and pause())
+
+    def pause():
+        sys.setprofile(None)
+        is_passing_on.set()
+        wait(cannot_go_on)
+
+    def newer():
+        wait(is_passing_on)
+        torch.manual_seed(2)
+        sys.setprofile(lambda frame, *_: frame.f_code is waiting and cannot_go_on.set())
+
+    from fxtl_autopatch._random import turns
+
+    is_passing_on, cannot_go_on = threading.Event(), threading.Event()
+    waiting = turns.DrawLock._wait.__code__
+    with ThreadPoolExecutor(2) as pool:
+        futures = [pool.submit(newer), pool.submit(older)]
+        futures[0].add_done_callback(lambda _: cannot_go_on.set())
+        concurrent.futures.wait(futures, TIMEOUT)
+        expect(torch.initial_seed() == 2, "the older seed replaced the newer")
