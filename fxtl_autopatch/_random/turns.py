@@ -127,8 +127,8 @@ def _leave(ended: Job, left: Streams, heir: Job) -> None:
     if has_seeded(heir):
         _inherit(next_helper.streams, ended, streams, is_kept=False)
         heir.streams_for_helpers = ended.number, next_helper.streams
-    else:
-        _inherit(heir.streams, ended, streams, is_kept=False)
+    else:  # if it has waited for an earlier helper's seed, its parents' still do not concern it
+        _inherit(heir.streams, ended, streams, is_kept=any(map(is_kept, [*heir.streams.values()])))
     note_streams(heir)
 
 
@@ -190,7 +190,11 @@ class TakesTurns(Listener):
             return not (type(entry) is Legacy and entry.is_kept and entry.number > helper.number)
 
         def take(left: Streams) -> None:
-            _inherit(heir.streams, helper, _taken_over(left, heir, is_the_latest), is_kept=True)
+            taken = _taken_over(left, heir, is_the_latest)
+            _inherit(heir.streams, helper, taken, is_kept=True)
+            # What an earlier helper left for the next ones must not come back in their place.
+            number, kept = heir.streams_for_helpers
+            heir.streams_for_helpers = number, {key: kept[key] for key in kept.keys() - taken}
 
         if not helper.was_awaited and helper.number > job.drew_at and (left := _left_by(helper)):
             _handing_on.run(take, left)

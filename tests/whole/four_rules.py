@@ -111,10 +111,11 @@ class Model:
             if self.how == "seeded":
                 self.kept_for_helpers = helper.started, left
             else:
-                self.stream, self.how = left, "left"
-        is_the_latest = self.how != "waited" or self.waited_for < helper.started
+                self.stream, self.left_by = left, helper.started
+        is_the_latest = self.how != "waited" or self.left_by <= helper.started
         if joins and takes_over(self.shared(), is_the_latest):
-            self.stream, self.how, self.waited_for = left, "waited", helper.started
+            self.stream, self.how, self.left_by = left, "waited", helper.started
+            self.kept_for_helpers = -1, None
 
 
 class Actor(threading.Thread):

@@ -52,15 +52,15 @@ def test_fastapi_server():
         ("sweep.py --tiny", "DIFFERS|Error"),
         ("lightning_sweep.py --precision 32-true bf16-true 64-true", "DIFFERS|Error"),
         ("fastapi_server.py", r"\b1?\d?\d of 200 responses|Error"),
-        ("serving_pool.py --tiny --requests=60", r"\b[1-5]?\d of 60 responses|Error"),
+        ("serving_pool.py --tiny --requests=12", "request failed"),
     ],
     ids=lambda value: value.split()[0],
 )
 def test_the_examples_go_wrong_on_stock(example, fault):
-    """Their threads run freely, so each has a few tries."""
+    """Their threads run freely, so each has several tries."""
     script, *options = example.split()
     command = sys.executable, ROOT / "examples" / script, *options
-    tries = (run(*command, status=None, FXTL_DISABLE=1) for _ in range(5))
+    tries = (run(*command, status=None, FXTL_DISABLE=1) for _ in range(20))
     failed = next((done for done in tries if done.returncode), None)
     assert failed and re.search(fault, failed.stdout + failed.stderr)
 

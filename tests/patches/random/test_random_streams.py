@@ -638,3 +638,19 @@ def newest_seed_wins_when_two_tasks_end_at_once():
         futures[0].add_done_callback(lambda _: cannot_go_on.set())
         concurrent.futures.wait(futures, TIMEOUT)
         expect(torch.initial_seed() == 2, "the older seed replaced the newer")
+
+
+@scenarios.race("the main thread's seed")
+def trial_that_took_over_its_helpers_seeds_keeps_them():
+    def trial():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.manual_seed, 1).result(TIMEOUT)
+            in_an_untaken_task(pool, lambda: torch.manual_seed(2))
+            gate.stop()
+            return torch.initial_seed()
+
+    gate = Gate()
+    worker = start(trial, gate)
+    torch.manual_seed(3)
+    gate.opened.set()
+    expect(worker.result() == 2, "a trial went on from the main thread's seed")

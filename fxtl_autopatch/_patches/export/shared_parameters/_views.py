@@ -105,7 +105,8 @@ class OwnSide(Side):
         yield from (*TABLES, *self.lent_copies) if self.gets_copy else ()
         # An RNN or a pruned layer derives these in each call, and a call may be under way.
         yield from ("_flat_weights", "_flat_weight_refs")
-        yield from ["weight"] if self.before.get("_forward_pre_hooks") else ()
+        if self.before.get("_forward_pre_hooks") and not isinstance(others, OwnSide):
+            yield "weight"
         for name, (original, contents) in self.containers.items() if others.was_used else ():
             # If export has put back an equal list, theirs stays, for they may be about to append.
             own = self.members.get(name)

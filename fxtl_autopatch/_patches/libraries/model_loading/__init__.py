@@ -83,7 +83,7 @@ def lightning_steps(target: Target) -> None:
 
     for name, kind in list(vars(target.module).items()):
         is_defined_here = isinstance(kind, type) and kind.__module__ == target.module.__name__
-        if is_defined_here and "forward_context" in vars(kind):
+        if is_defined_here and name == kind.__name__ and "forward_context" in vars(kind):
             target.edit(f"{name}.forward_context", prologue(_STEP_BEGINS), step_begins=step_begins)
 
 
