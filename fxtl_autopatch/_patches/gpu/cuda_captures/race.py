@@ -18,7 +18,8 @@ def capture_in_a_worker() -> None:
     kind: Any = type("Graph", (torch.cuda.CUDAGraph, without_gpu), {})
     graph = torch._C._CUDAGraph.__new__(kind)
     vars(graph).update(_tracker=None, _capture_start_hooks={})
-    with mock.patch.multiple(torch.cuda, current_device=int, current_stream=object):
+    cuda: Any = {"current_stream": object, "is_current_stream_capturing": lambda: True}
+    with mock.patch.multiple(torch.cuda, current_device=int, **cuda):
         Worker(graph.capture_begin).result()
     mode = begin.call_args.kwargs["capture_error_mode"]
     expect(mode == "thread_local", "a capture forbade other threads to allocate")

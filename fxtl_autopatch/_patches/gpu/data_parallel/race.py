@@ -1,6 +1,7 @@
 """The race that `fxtl-autopatch check` runs for data_parallel."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch import nn
 from fxtl_autopatch._races.harness import Counting, expect, scenario
 
 REPLICAS = 3
+close = functools.partial(torch.allclose, atol=1e-4)  # the replicas' gradients add up in any order
 Wrap = Callable[[Any], Any]
 
 
@@ -83,8 +85,8 @@ def like_the_uncompiled_model(model: Any, compile_and_wrap: Callable[..., Any]) 
             torch.cat(outputs).square().sum().backward()
             expect(list(model.state_dict()) == names, "the model lost its weights")
             pairs = zip(model.parameters(), twin.parameters(), strict=True)
-            right = all(torch.allclose(ours.grad, theirs.grad) for ours, theirs in pairs)
-            expect(right and torch.allclose(*outputs), "a replica used another's weights")
+            right = all(close(ours.grad, theirs.grad) for ours, theirs in pairs)
+            expect(right and close(*outputs), "a replica used another's weights")
             expect(len(counting.runs) == REPLICAS, "a replica ran eagerly")
             expect(not step or len(counting.graphs) == made, "a warm step compiled")
 
