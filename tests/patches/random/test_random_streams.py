@@ -33,6 +33,7 @@ from fxtl_autopatch._races.work import X
 from patches.neighbours import Exporter, in_an_unjoined_thread
 from patches.scenarios import Scenarios
 from patches.shared.draws import DRAWS, draw, from_seed, seeded_draws
+from patches.shared.interrupts import interrupt_at_call
 from patches.shared.threads import python_calls, server, server_that_began_with
 
 scenarios = Scenarios("random_streams")
@@ -222,27 +223,15 @@ def fork_while_another_thread_draws():
 
 @scenarios.when_patched()
 def interrupt_at_any_call_of_a_draw_or_a_seed():
+    def seed_and_draw():
+        torch.manual_seed(1), draw(), torch.get_rng_state()
+
     def work_until(limit):
-        def profile(frame, event, arg):
-            if event == "call" and frame.f_globals["__name__"].startswith(
-                ("fxtl_autopatch._state", "fxtl_autopatch._random")
-            ):
-                calls.append(None)
-                if len(calls) == limit:
-                    raise KeyboardInterrupt
+        packages = "fxtl_autopatch._state", "fxtl_autopatch._random"
+        return interrupt_at_call(limit, seed_and_draw, into=packages)
 
-        calls.clear()
-        sys.setprofile(profile)
-        try:
-            torch.manual_seed(1), draw(), torch.get_rng_state()
-        except KeyboardInterrupt:
-            pass
-        sys.setprofile(None)
-
-    calls = []
     Worker(lambda: torch.manual_seed(2)).result()
-    work_until(-1)
-    for limit in range(1, len(calls) + 1):
+    for limit in range(1, work_until(-1) + 1):
         work_until(limit)
         Worker(draw).result()  # it hangs if a lock is still held
 

@@ -43,6 +43,7 @@ from fxtl_autopatch._races.harness import (
 from fxtl_autopatch._races.work import Net, X, expect_healthy, warm
 from fxtl_autopatch._state import shared_changes
 from patches.scenarios import Scenarios
+from patches.shared.interrupts import interrupt_at_call
 from patches.shared.tracers import (
     CRASHES,
     LOST_PATCHER,
@@ -307,27 +308,15 @@ for holder in HOLDERS:
 @scenarios.when_patched()
 def interrupt_at_any_call_while_patches_go_in():
     """Raises at each of the calls that this package makes before the traced code."""
-    net, calls = Net(), []
-
-    def trace_until(limit):
-        def profile(frame, event, arg):
-            if frame.f_code.co_name == "forward":
-                sys.setprofile(None)
-            elif event == "call" and frame.f_globals["__name__"].startswith("fxtl_autopatch._"):
-                calls.append(None)
-                if len(calls) == limit:
-                    raise KeyboardInterrupt
-
-        calls.clear()
-        sys.setprofile(profile)
-        try:
-            torch.fx.symbolic_trace(net)
-        except (KeyboardInterrupt, AssertionError):  # torch asserts if it has no patcher yet
-            pass
-        sys.setprofile(None)
-
-    trace_until(-1)
-    total, before = len(calls), work.process_state()
+    net = Net()
+    trace_until = partial(
+        interrupt_at_call,
+        work=partial(torch.fx.symbolic_trace, net),
+        into="fxtl_autopatch._",
+        until="forward",
+        also_ignoring=[AssertionError],  # torch asserts if it has no patcher yet
+    )
+    total, before = trace_until(-1), work.process_state()
     for limit in range(1, total + 1):
         trace_until(limit)
         expect(work.process_state() == before, f"an interrupt at call {limit} left a change")
