@@ -118,9 +118,13 @@ def checkpoint(size: Size) -> Timer:
 def _seeded_workers(count: int, size: Size) -> Timer:
     import torch
 
-    pools = [ThreadPoolExecutor(1, initializer=torch.manual_seed, initargs=(0,)) for _ in range(count)]
+    pools = [
+        ThreadPoolExecutor(1, initializer=torch.manual_seed, initargs=(0,)) for _ in range(count)
+    ]
     timers = [pool.submit(lambda: timer(training_step(size))).result() for pool in pools]
-    return lambda: max(task.result() for task in list(map(ThreadPoolExecutor.submit, pools, timers)))
+    return lambda: max(
+        task.result() for task in list(map(ThreadPoolExecutor.submit, pools, timers))
+    )
 
 
 @feature("A seeded worker's step with dropout")
@@ -165,7 +169,9 @@ def load(size: Size) -> Timer:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = transformers.GPT2Config(n_layer=size.layers, n_embd=size.width, n_head=2, vocab_size=512)
+    config = transformers.GPT2Config(
+        n_layer=size.layers, n_embd=size.width, n_head=2, vocab_size=512
+    )
     kind, folder = transformers.GPT2Model, tempfile.TemporaryDirectory()
     kind(config).save_pretrained(folder.name)
     start_idle_thread()

@@ -2,11 +2,11 @@
 corrupts it. This is that lock as one of the package's, which also lets in its holder's helpers.
 """
 
-import os
 import sys
 from typing import Any
 
 from .._state.locks import Lock, free_in_child
+from .._state.threads import at_fork
 
 
 def _stock() -> Any:
@@ -23,5 +23,4 @@ class _DynamoLock(Lock):
 
 
 DYNAMO = _DynamoLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: free_in_child(_stock()))
+at_fork(after_in_child=lambda: free_in_child(_stock()))

@@ -4,7 +4,8 @@ all. This puts a Switch behind each option that has been patched.
 
 import copy
 import importlib
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections import UserDict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .._state import shared_changes
@@ -47,30 +48,21 @@ def _switch(config: Any, key: str) -> Switch:
     return entry._fxtl_switch  # type: ignore[no-any-return]
 
 
-class _Table(MutableMapping[str, Any]):
+class _Table(UserDict[str, Any]):
     """For the oldest versions, whose config is a plain dict of values."""
 
     def __init__(self, values: dict[str, Any]) -> None:
-        self.plain = values
+        self.data = values
         self.switches: dict[str, Switch] = {}
 
     def __getitem__(self, key: str) -> Any:
-        value = self.plain[key]
+        value = self.data[key]
         return self.switches[key].get() if key in self.switches else value
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self.plain[key] = value
+        self.data[key] = value
         if key in self.switches:
             self.switches[key].set(value)
-
-    def __delitem__(self, key: str) -> None:
-        del self.plain[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.plain)
-
-    def __len__(self) -> int:
-        return len(self.plain)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         return copy.deepcopy(dict(self), memo)

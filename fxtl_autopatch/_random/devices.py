@@ -5,7 +5,6 @@ generator, past every patch. So that generator holds the stream that was last us
 other streams wait in copies. With one thread a GPU, it never changes hands.
 """
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 
 from .._state.company import runs_beside
 from .._state.jobs import MAIN, Clock, Job
+from .._state.threads import at_fork
 from .draw_lock import DrawLock
 
 Action = Callable[[Any], Any]  # is given a generator
@@ -148,7 +148,6 @@ def gpus_started() -> range:
 
 # A child must not inherit the generator in the middle of another thread's draw. The handlers are
 # C's own, so no interrupt can come between them and the lock.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=ON_CPU.acquire, after_in_parent=ON_CPU.release, after_in_child=ON_CPU._at_fork_reinit
-    )
+at_fork(
+    before=ON_CPU.acquire, after_in_parent=ON_CPU.release, after_in_child=ON_CPU._at_fork_reinit
+)

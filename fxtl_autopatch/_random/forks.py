@@ -5,12 +5,12 @@ lock across a fork. That keeps draws out only once they are routed, so a fork tu
 """
 
 import functools
-import os
 import sys
 
 import torch
 
 from .._state.locks import free_in_child
+from .._state.threads import at_fork
 from . import access, kernels
 from .devices import CPU, ON_CPU, Stream
 from .lookup import find, holder
@@ -42,5 +42,4 @@ def _in_child() -> None:
 
 @functools.cache
 def register() -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before, after_in_child=_in_child)
+    at_fork(before=_before, after_in_child=_in_child)

@@ -8,12 +8,11 @@ keeps its own, and the helpers that it starts next get them instead. Whoever joi
 its result gets them in any case, if it has not drawn since the job was handed over.
 """
 
-import os
 from collections.abc import Callable
 
 from .._state.helpers import Listener
 from .._state.jobs import MAIN, Clock, Job
-from .._state.threads import current_job, local
+from .._state.threads import at_fork, current_job, local
 from . import kernels
 from .devices import EVERY_GPU, Key, Stream, gpus_started
 from .draw_lock import DrawLock
@@ -39,8 +38,7 @@ hands_on = True  # false with the patch thread_seeds
 # inherit from one calls `settle()` first.
 seeded_threads: dict[Job, None] = {}
 _handing_on = DrawLock()  # two jobs may end at once, and each must see what the other has left
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_handing_on._at_fork_reinit)
+at_fork(after_in_child=_handing_on._at_fork_reinit)
 
 
 def note_streams(job: Job) -> None:
@@ -67,6 +65,8 @@ def _for_helpers(job: Job) -> Streams:
 
 def _left_by(ended: Job) -> Streams:
     """The streams that a job leaves. One that it was merely started with is not among them."""
+    if not (ended.streams or ended.streams_for_helpers[1]):  # as for most of a pool's tasks
+        return {}
     streams = {key: usable(lasting(entry)) for key, entry in ended.streams.copy().items()}
     give(streams, _for_helpers(ended))
     # Once CUDA has started, each GPU's stream goes its own way.

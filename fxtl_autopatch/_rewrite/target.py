@@ -99,10 +99,15 @@ class Target:
             found = reachable_functions(self.module, None, *closures)
             self.source.functions.extend({*found} - {*self.source.functions})
 
-    def unless_fixed(self, sign: str) -> None:
-        """Stand aside if the module has the name that came with PyTorch's own fix."""
-        if self.has(sign):
+    def unless_fixed(self, sign: str | bool) -> None:
+        """Skip this step if torch has its own fix. The sign of that is a name in the module, or
+        the result of a test."""
+        if self.has(sign) if isinstance(sign, str) else sign:
             raise NotNeeded("PyTorch keeps this per thread itself")
+
+    def only_with_cuda(self) -> None:
+        if not sys.modules["torch._C"]._has_cuda:
+            raise NotNeeded("this build of torch has no CUDA")
 
     def has_feature(self, name: str, since: Version) -> bool:
         """Whether the source uses `name`. From the version `since` on, it must."""
@@ -223,13 +228,6 @@ class Target:
         if hasattr(type(stock := self.get(path)), "__get__"):  # or else it is a mock
             self.change(*assignment(self.get(parent) if parent else self.module, name, wrap(stock)))
             self.declare(f"{self.module.__name__}.{path}", "has a call-through wrapper")
-
-    def add(self, path: str, value: object, what: str) -> None:
-        """Give a class an attribute that it does not define itself."""
-        parent, _, name = path.rpartition(".")
-        owner = self.get(parent)
-        self.change(partial(setattr, owner, name, value), partial(delattr, owner, name))
-        self.declare(f"{self.module.__name__}.{path}", what)
 
     def wrap_context(self, name: str, generator: Callable[..., Iterator[object]]) -> None:
         """Make a @contextmanager function run `generator(the stock function, its arguments)`.

@@ -6,7 +6,6 @@ import _thread
 import functools
 import gc
 import importlib
-import os
 import re
 import sys
 import threading
@@ -21,6 +20,7 @@ from .._patches import LIFETIMES, PATCHES, TARGETS
 from .._rewrite.source import Source, defining_module
 from .._rewrite.target import Target, Version
 from .._state import race_log
+from .._state.threads import at_fork
 from . import settings
 
 # All but the opt-in patches that are off, of which nothing is to be seen.
@@ -308,8 +308,7 @@ def _new_lock() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_lock)
+at_fork(after_in_child=_new_lock)
 race_log.mode = settings.RACES
 for _name in sorted(settings.DISABLED):
     _turn_off(_name, "disabled", "named in FXTL_DISABLE")

@@ -20,13 +20,12 @@ _of_main_thread: dict["Block", None] = {}  # the user's open blocks there, oldes
 
 
 class Block:
-    for_helpers = False
     # For a block that an assignment opened, the value whose return closes it.
     ends_at: Any = _NOTHING
     is_open = True
 
-    def __init__(self, switch: "Switch", value: Any) -> None:
-        self.switch = switch
+    def __init__(self, switch: "Switch", value: Any, *, for_helpers: bool = False) -> None:
+        self.switch, self.for_helpers = switch, for_helpers
         self.shared = value  # named as in a Slot, so that a read can treat the two alike
 
     def resume(self) -> None:
@@ -93,12 +92,14 @@ class Switch(Slot):
     def take_over(self, value: Any, *, late: bool) -> None:
         self.shared = value
 
-    def open(self, *, by_user: bool = False, value: Any = _NOTHING) -> Block:
-        block = Block(self, self.get() if value is _NOTHING else value).begin()
-        if by_user:
-            block.for_helpers = True
-            if local.values[JOB] is MAIN:
-                _of_main_thread[block] = None
+    def open(
+        self, *, value: Any = _NOTHING, for_helpers: bool = False, by_user: bool = False
+    ) -> Block:
+        """Begin a block in this thread. One that is opened `by_user` is always `for_helpers`."""
+        value = self.get() if value is _NOTHING else value
+        block = Block(self, value, for_helpers=for_helpers or by_user).begin()
+        if by_user and local.values[JOB] is MAIN:
+            _of_main_thread[block] = None
         return block
 
 

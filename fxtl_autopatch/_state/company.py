@@ -10,7 +10,6 @@ The patches for those give stock's results whether awake or asleep, and ask `oth
 """
 
 import _thread
-import os
 import sys
 import threading
 import weakref
@@ -18,7 +17,7 @@ from types import FrameType
 
 from .helpers import listeners
 from .jobs import MAIN, Clock, Job, has_stopped, name_of, of_thread
-from .threads import current_job, get_ident, known_threads
+from .threads import at_fork, current_job, get_ident, known_threads
 
 # These threads draw progress bars or move bytes. Each is known by its class or its name.
 _NEVER_COMPUTE = ("tqdm.", "rich.", "tensorboard.", "tensorboardX.")
@@ -133,5 +132,4 @@ def _forget_others() -> None:
     MAIN.uses_torch, MAIN.waits_for = False, None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_others)
+at_fork(after_in_child=_forget_others)

@@ -11,7 +11,7 @@ from typing import Any
 from .blocks import Switch, blocks_for_helper
 from .jobs import MAIN, Clock, Job, of_thread
 from .slots import discard
-from .threads import JOB, Values, current_job, local, using
+from .threads import JOB, Values, current_job, local
 
 
 class Listener:
@@ -40,9 +40,7 @@ around_helpers = Switch(())
 
 def running_helpers_in(context: Callable[[Job], Any]) -> Any:
     """Open a block whose helpers run inside `context(the helper)`, and return that block."""
-    block = around_helpers.open(value=(*around_helpers.get(), context))
-    block.for_helpers = True
-    return block
+    return around_helpers.open(value=(*around_helpers.get(), context), for_helpers=True)
 
 
 def hand_over(thread: threading.Thread | None) -> Job:
@@ -99,8 +97,13 @@ def surroundings(helper: Job) -> ExitStack:
 def lent(values: Values) -> Iterator[None]:
     """Work with a copy of all of another thread's values. That is for the threads that take part
     in torch's own work: autograd's, Inductor's, and those to which a traced `forward` turns."""
+    own = vars(local).get("values")
     try:
-        with using(values):
-            yield
+        local.values = values
+        yield
     finally:
+        if own is None:
+            del local.values
+        else:
+            local.values = own
         discard(values)

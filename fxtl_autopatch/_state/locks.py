@@ -7,7 +7,6 @@ turns among themselves. Use a lock as `with lock.mutex(), lock.held():`. No inte
 between taking the mutex and the `with` statement that will release it.
 """
 
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from typing import Any
 from . import shared_changes
 from .blocks import Switch
 from .mutex import Mutex
+from .threads import at_fork
 
 
 class _Level:
@@ -48,8 +48,7 @@ class Lock:
         level = self._level.get()
         try:
             level.is_held = True
-            with self._level.open(value=_Level()) as block:
-                block.for_helpers = self._admits_helpers
+            with self._level.open(value=_Level(), for_helpers=self._admits_helpers):
                 yield
         finally:
             level.is_held = False
@@ -76,5 +75,4 @@ def _free_all() -> None:
 
 _levels: "weakref.WeakSet[_Level]" = weakref.WeakSet()
 _by_subject: "weakref.WeakValueDictionary[int, Lock]" = weakref.WeakValueDictionary()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_all)
+at_fork(after_in_child=_free_all)

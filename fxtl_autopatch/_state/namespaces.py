@@ -71,10 +71,9 @@ class _OwnAttributes:
         if (block := slot.own_block()) is None:
             if value is slot.get():
                 return
-            block = slot.open()
+            block = slot.open(for_helpers=called_by_user())
             block.ends_at = block.shared
             shared_changes.hold(key, block, functools.partial(self._prepare, name))
-            block.for_helpers = called_by_user()
         elif value is None or value is block.ends_at:
             block.close()
             shared_changes.release(key, block)

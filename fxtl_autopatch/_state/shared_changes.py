@@ -5,13 +5,12 @@ PyTorch saves, changes and restores. When two threads overlap and leave in the o
 first restores too early and the second restores the first one's change, for good.
 """
 
-import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 from .mutex import Mutex
-from .threads import get_ident
+from .threads import at_fork, get_ident
 
 # A change is what makes it and what takes it back. Preparing one must itself change nothing.
 Change = tuple[Callable[[], object], Callable[[], object]]
@@ -20,6 +19,7 @@ Change = tuple[Callable[[], object], Callable[[], object]]
 lock = Mutex()
 _held: dict[Hashable, tuple[dict[object, int], Callable[[], object]]] = {}
 _INHERITED = object()
+_OUTSIDE_THE_DICT = ("__class__", "__defaults__")
 
 
 def hold(key: Hashable, holder: object, prepare: Callable[[], Change]) -> None:
@@ -51,7 +51,9 @@ def assignment(owner: object, name: str, value: object) -> Change:
     """Taking it back leaves alone a wrapper that someone else has put on top meanwhile."""
 
     def stored() -> object:
-        return type(owner) if name == "__class__" else vars(owner).get(name, _INHERITED)
+        return (
+            getattr(owner, name) if name in _OUTSIDE_THE_DICT else vars(owner).get(name, _INHERITED)
+        )
 
     before = stored()
 
@@ -101,5 +103,4 @@ def _release_vanished_threads() -> None:
                 release(key, holder)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_vanished_threads)
+at_fork(after_in_child=_release_vanished_threads)

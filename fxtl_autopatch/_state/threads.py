@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from .jobs import MAIN, Job, job_of
@@ -21,6 +20,9 @@ Local: Any = _gevent.get_original("_thread", "_local") if _gevent else _thread._
 get_ident: Callable[[], int] = (
     _gevent.get_original("_thread", "get_ident") if _gevent else _thread.get_ident
 )
+
+# Windows cannot fork.
+at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **handlers: None)
 
 # The key of the Job that the thread is doing. A thread that is lent the values does the same job.
 JOB = "job"
@@ -76,25 +78,10 @@ def owner() -> threading.Thread | None:
     return current_job().thread
 
 
-@contextmanager
-def using(values: Values) -> Iterator[None]:
-    """Give this thread these values, in place of its own."""
-    own = vars(local).get("values")
-    try:
-        local.values = values
-        yield
-    finally:
-        if own is None:
-            del local.values
-        else:
-            local.values = own
-
-
 def _become_main() -> None:
     current_job().become_main()
     local.values[JOB] = MAIN
 
 
-if hasattr(os, "register_at_fork"):
-    # The child must not make its first use of `local` once its thread counts as the main one.
-    os.register_at_fork(before=current, after_in_child=_become_main)
+# The child must not make its first use of `local` once its thread counts as the main one.
+at_fork(before=current, after_in_child=_become_main)

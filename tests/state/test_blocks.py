@@ -12,9 +12,10 @@ import pytest
 
 from fxtl_autopatch._state import shared_changes
 from fxtl_autopatch._state.blocks import Switch, TemporarySwitch
+from fxtl_autopatch._state.helpers import lent
 from fxtl_autopatch._state.namespaces import MATH, attributes_of, behind
 from fxtl_autopatch._state.slots import MutableSlot, Slot, copy_for_helper
-from fxtl_autopatch._state.threads import current, using
+from fxtl_autopatch._state.threads import current
 
 
 def elsewhere(function):
@@ -74,7 +75,7 @@ def test_a_helper_starts_with_the_values_and_keeps_its_changes():
     table.get()["a"] = 1
 
     def helper(values):
-        with using(values):
+        with lent(values):
             seen = slot.get(), dict(table.get())
             slot.set(2)
             table.get().clear()

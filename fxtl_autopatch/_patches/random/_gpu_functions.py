@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._random import access, kernels, marks, tapes
 from fxtl_autopatch._random.devices import (
     EVERY_GPU,
@@ -153,8 +152,7 @@ def _reads_seed(generator: Any) -> bool:
 
 
 def readers(target: Target) -> None:
-    if not torch._C._has_cuda:
-        raise NotNeeded("this build of torch has no CUDA")
+    target.only_with_cuda()
     for function, is_routed, read in (
         ("get_rng_state", _reads_state, access.get_state),
         ("initial_seed", _reads_seed, access.initial_seed),

@@ -7,7 +7,6 @@ the cache goes off once two threads have been under autocast at the same time.
 
 import torch
 
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import surround
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
@@ -35,8 +34,7 @@ def _left() -> None:
 
 @PATCH.step("torch.amp.autocast_mode")
 def apply(target: Target) -> None:
-    if target.version >= (2, 11):
-        raise NotNeeded("PyTorch keeps this per thread itself")
+    target.unless_fixed(target.version >= (2, 11))
     entering = surround("torch.set_autocast_cache_enabled()", by="BODY\n_fxtl_entered()")
     target.edit("autocast.__enter__", entering, entered=_entered)
     leaving = surround("torch.clear_autocast_cache()", by="BODY\n_fxtl_left()")

@@ -35,7 +35,7 @@ if _fxtl_miss.look(has_waited=False):
 with compile_lock, _fxtl_dynamo.held():
     if _fxtl_miss.look(has_waited=True):
         return _fxtl_miss.found
-    cache_entry, frame_state = _fxtl_miss.history(cache_entry, frame_state)
+    cache_entry, frame_state = _fxtl_miss.history()
     BODY
 """
 _KEY = "_fxtl_compiles"
@@ -66,14 +66,14 @@ class CacheMiss:
                 break
         return self.found is not None
 
-    def history(self, first_entry: Any, frame_state: Any) -> tuple[Any, Any]:
+    def history(self) -> tuple[Any, Any]:
         """The cache as it is now, without one-shot entries, and safe from other threads."""
         entries = real_entries(self.frame.f_code)
         # An export finds entries only where export_cache_reset has kept them for other threads.
         self.beside_others = bool(entries) and _is_exports(self.callback.hooks.guard_export_fn)
         if self.beside_others:
             return None, {}
-        return entries[0] if entries else None, frame_state
+        return entries[0] if entries else None, self.frame_state
 
     def record(self, result: Any) -> Any:
         if not hasattr(getattr(result, "guarded_code", result), "code"):

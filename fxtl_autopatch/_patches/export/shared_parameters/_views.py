@@ -125,11 +125,11 @@ class View:
         self.split: set[int] = set()  # the modules that it keeps split
         self.keys_of_model: set[int] | None = None  # found when first needed
         self.hooked: set[type] = set()
-        self.block = Block(open_views, (self, *self.outer))
-        self.block.for_helpers = not for_export and all(v.block.for_helpers for v in self.outer)
+        for_helpers = not for_export and all(view.block.for_helpers for view in self.outer)
+        self.block = Block(open_views, (self, *self.outer), for_helpers=for_helpers)
 
     def model_has(self, key: int) -> bool:
-        model = self.model
+        model = self.model  # read first, for another thread may be closing the view
         if self.keys_of_model is None:
             self.keys_of_model = set(all_modules(model))
         return key in self.keys_of_model
@@ -153,8 +153,12 @@ class View:
 
     def _take_sides(self, others: dict[int, Side], *, gets_copy: bool) -> None:
         copies: dict[int, Any] = {}
-        dicts = [side.members for side in others.values() if gets_copy and self.copies_containers]
-        unaliased = unaliased_containers(dicts)
+        lends_containers = gets_copy and self.copies_containers
+        unaliased = (
+            unaliased_containers([s.members for s in others.values()])
+            if lends_containers
+            else set()
+        )
         for key, other in others.items():
             self.sides[key] = own = OwnSide(other, copies, gets_copy=gets_copy)
             if self.copies_containers:
@@ -177,7 +181,8 @@ class View:
                     installed_for.pop(key, None)
                     object.__setattr__(side.module, "__dict__", side.members)
                     del common[key]
-        _dicts.install(common.keys() & self.split)
+        if still_split := common.keys() & self.split:
+            _dicts.install(still_split)
 
     def close(self) -> None:
         with shared_changes.lock:

@@ -18,6 +18,7 @@ from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute
 from fxtl_autopatch._state.locks import lock_of
+from fxtl_autopatch._state.shared_changes import assignment
 from fxtl_autopatch._state.threads import local
 
 PATCH = Patch("two threads' first launch of a kernel crashing", needs=())
@@ -82,4 +83,5 @@ def _own(name: str, when_idle: Callable[[], Any]) -> property:
 def triton(target: Target) -> None:
     for name, when_idle in (("nargs", type(None)), ("restore_copies", dict)):
         target.has_feature(f"self.{name}", since=(2, 4))
-        target.add(f"Autotuner.{name}", _own(name, when_idle), "has a value for each thread")
+        target.change(*assignment(target.get("Autotuner"), name, _own(name, when_idle)))
+        target.declare(f"{target.module.__name__}.Autotuner.{name}", "has a value for each thread")

@@ -15,12 +15,10 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._patches.gpu.cuda_graphs._turns import WARM_UPS, in_trees
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
@@ -97,22 +95,13 @@ def _make_room(mode: str, empty_cache: Callable[[], None]) -> None:
             empty_cache()
 
 
-def _only_with_cuda() -> None:
-    if not torch._C._has_cuda:
-        raise NotNeeded("this build of torch has no CUDA")
-
-
 @PATCH.step("torch.cuda.graphs")
 def graphs(target: Target) -> None:
-    _only_with_cuda()
+    target.only_with_cuda()
     for name in ("CUDAGraph.capture_begin", "graph.__init__", "make_graphed_callables"):
         function = target.function(name)
         marked = [_Default(v) if v == "global" else v for v in function.__defaults__ or ()]
-        stock = function.__defaults__
-        target.change(
-            partial(setattr, function, "__defaults__", tuple(marked)),
-            partial(setattr, function, "__defaults__", stock),
-        )
+        target.change(*assignment(function, "__defaults__", tuple(marked)))
         target.declare(f"torch.cuda.graphs.{name}", "knows its default mode from a named one")
     shares_generator = target.version < (2, 12)
     beginning = within(_BEGINNING.format(shares_generator))
@@ -144,14 +133,14 @@ def _hold_draws_back(target: Target) -> None:
 
 @PATCH.step("torch.autograd.graph")
 def backward(target: Target) -> None:
-    _only_with_cuda()
+    target.only_with_cuda()
     edit = within("_fxtl_clear_of_captures(t_outputs)")
     target.edit("_engine_run_backward", edit, clear_of_captures=clear_of_captures)
 
 
 @PATCH.step("torch.cuda")
 def synchronizing(target: Target) -> None:
-    _only_with_cuda()
+    target.only_with_cuda()
     claim = "with _fxtl_Claim(torch._C._cuda_getDevice()): BODY"
     target.edit(
         "synchronize", surround("return torch._C._cuda_synchronize()", by=claim), Claim=Claim
@@ -160,7 +149,7 @@ def synchronizing(target: Target) -> None:
 
 @PATCH.step("torch.accelerator", since=(2, 6))
 def synchronizing_any_accelerator(target: Target) -> None:
-    _only_with_cuda()
+    target.only_with_cuda()
     call = "torch._C._accelerator_synchronizeDevice(device_index)"
     target.edit(
         "synchronize", surround(call, by="with _fxtl_Claim(device_index): BODY"), Claim=Claim
@@ -170,7 +159,7 @@ def synchronizing_any_accelerator(target: Target) -> None:
 @PATCH.step("torch.cuda.memory")
 @PATCH.step("torch.accelerator.memory", since=(2, 9))
 def emptying(target: Target) -> None:
-    _only_with_cuda()
+    target.only_with_cuda()
     calls = "torch._C._cuda_emptyCache()", "torch._C._accelerator_emptyCache()"
     target.edit(
         "empty_cache", surround(*calls, by="with _fxtl_emptying(): BODY"), emptying=_emptying

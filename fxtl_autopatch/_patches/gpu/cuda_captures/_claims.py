@@ -64,8 +64,7 @@ class Capture(Claim):
         super().__init__(gpu)
         self.by_hand = by_hand  # and so may hold a backward pass, unlike those of Inductor's trees
         self._uses, self._alone, self._job = uses, alone, current_job()
-        self._block = _started_in.open()
-        self._block.for_helpers = True
+        self._block = _started_in.open(for_helpers=True)
 
     def conflicts_with(self, other: Claim) -> bool:
         if isinstance(other, Capture):

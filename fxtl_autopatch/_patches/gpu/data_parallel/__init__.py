@@ -19,7 +19,7 @@ import torch
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.blocks import Block, Switch
+from fxtl_autopatch._state.blocks import Switch
 
 PATCH = Patch("DataParallel breaking a compiled model, or running it eagerly", needs=())
 
@@ -87,12 +87,6 @@ finally:
 """
 
 
-def _running_replicas() -> Block:
-    block = _in_replicas.open(value=True)
-    block.for_helpers = True
-    return block
-
-
 def _before_a_change(variable: Any) -> None:
     """Dynamo is tracing a change to this object. One that has no source was made in the trace."""
     is_shared = _in_replicas.get() and getattr(variable, "source", None) is not None
@@ -138,9 +132,9 @@ def apply(target: Target) -> None:
     )
     target.other("torch.nn.parallel.parallel_apply").edit(
         "parallel_apply",
-        within("_fxtl_running_replicas()"),
+        within("_fxtl_in_replicas.open(value=True, for_helpers=True)"),
         wrap_body(_AS_THE_CALLER_IS),
-        running_replicas=_running_replicas,
+        in_replicas=_in_replicas,
         set_callback=torch._C._dynamo.eval_frame.set_eval_frame,
         compilers=_compilers,
     )

@@ -8,7 +8,6 @@ A tokenizer for translation, such as NLLB's, also switches itself to the source 
 language in every call. Calls to one of those go one at a time.
 """
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.locks import lock_of
 from fxtl_autopatch._state.mutex import Mutex
 from fxtl_autopatch._state.slots import Slot
+from fxtl_autopatch._state.threads import at_fork
 
 PATCH = Patch("one request's truncation or padding reaching another", needs=())
 
@@ -149,5 +149,4 @@ def _forget_other_threads() -> None:
     _calls[:] = [call for call in _calls if call is _own.get()]
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+at_fork(after_in_child=_forget_other_threads)

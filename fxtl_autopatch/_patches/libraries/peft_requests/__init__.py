@@ -40,11 +40,7 @@ _HOME = module_class(ModuleType, {"requests": property(lambda _: _requests.get()
 
 
 def _begin() -> Block | None:
-    if not others_may_compute():
-        return None
-    block = _requests.open()
-    block.for_helpers = True
-    return block
+    return _requests.open(for_helpers=True) if others_may_compute() else None
 
 
 def _own_hook(block: Block, hook: Any) -> Callable[..., Any]:

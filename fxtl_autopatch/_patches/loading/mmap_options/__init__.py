@@ -9,7 +9,6 @@ import importlib
 
 from fxtl_autopatch._compiler.config_options import switches
 from fxtl_autopatch._context_managers.calls_or_blocks import make_call_or_block
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.blocks import Switch
@@ -26,8 +25,7 @@ def _option() -> Switch:
 
 @PATCH.step("torch.serialization")
 def apply(target: Target) -> None:
-    if target.version >= (2, 12):
-        raise NotNeeded("PyTorch keeps this per thread itself")
+    target.unless_fixed(target.version >= (2, 12))
     target.only_with(f"class {_MANAGER}", since=(2, 6))
     if target.has("_default_mmap_options"):
         target.isolate({"_default_mmap_options": (switch := Switch())})

@@ -10,8 +10,6 @@ is not tracked by the collector, so making one starts no collection.
 
 import sys
 
-import torch
-
 from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import substitute
 from fxtl_autopatch._rewrite.patch import Patch
@@ -37,8 +35,7 @@ def cpu(target: Target) -> None:
 def gpus(target: Target) -> None:
     """A GPU's generator cannot be cloned during a capture."""
     _unless_python_is_safe()
-    if not torch._C._has_cuda:
-        raise NotNeeded("this build of torch has no CUDA")
+    target.only_with_cuda()
     clone = "default_generator.clone_state().get_state"
     reader = f"HERE if torch.cuda.is_current_stream_capturing() else {clone}"
     target.edit("get_rng_state", substitute("default_generator.get_state", by=reader))

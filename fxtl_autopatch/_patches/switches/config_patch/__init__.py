@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from fxtl_autopatch._compiler.config_options import is_per_context, switches
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import prologue, require, within
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
@@ -23,14 +22,9 @@ from fxtl_autopatch._state.threads import Values, current, local
 PATCH = Patch("config.patch() and dynamic= leaking or sticking", needed_until=(2, 12))
 
 
-def _unless_per_context() -> None:
-    if is_per_context():
-        raise NotNeeded("PyTorch keeps this per thread itself")
-
-
 @PATCH.step("torch.utils._config_module")
 def apply(target: Target) -> None:
-    _unless_per_context()
+    target.unless_fixed(is_per_context())
     # One patch can decorate a function that many threads call, so each entry has its own `prior`.
     target.edit(
         "ConfigModule.patch",
@@ -77,7 +71,7 @@ def _make_closure_patcher(config: Any, **changes: Any) -> Callable[[], Callable[
 @PATCH.step("torch._inductor.async_compile", "torch._inductor.select_algorithm")
 def pools(target: Target) -> None:
     """Inductor's worker threads build kernels for the compiling thread, under its options."""
-    _unless_per_context()
+    target.unless_fixed(is_per_context())
 
     def helping(stock: Any) -> type:
         def submit(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

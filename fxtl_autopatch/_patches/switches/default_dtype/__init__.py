@@ -113,8 +113,7 @@ class _LibraryScope:
         self.is_real = imitated() is None and not company.others_may_compute()
         if imitated() is None and not self.is_real and _step_is_next.get():
             # This comes before the look at the others, so that two threads cannot miss each other.
-            self._block = _inside.open(value=self)
-            self._block.for_helpers = True
+            self._block = _inside.open(value=self, for_helpers=True)
             company.awaiting_newcomers.add(self)
             self.is_real = not company.others_use_torch()
             if not self.is_real:
@@ -199,10 +198,14 @@ if not torch.compiler.is_dynamo_compiling() and d is not None:
 _IN_A_BACKWARD = """
 _fxtl_mode_before = _fxtl_dtype_mode.get()
 try:
-    with _fxtl_through_a_backward():
+    if _fxtl_mode_before is None:
         BODY
+    else:
+        with _fxtl_through_a_backward():
+            BODY
 finally:
-    _fxtl_after_a_backward(_fxtl_mode_before)
+    if _fxtl_mode_before is not None or _fxtl_dtype_mode.holders:
+        _fxtl_after_a_backward(_fxtl_mode_before)
 """
 _OWN_PARTS = """
 if not torch.compiler.is_dynamo_compiling() and dtype is None and layout != torch.jagged:

@@ -10,7 +10,6 @@ that a second thread calls compiled code.
 import copy
 from typing import Any
 
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.edits import wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
@@ -55,8 +54,7 @@ class _Callers:
 
 @PATCH.step("torch._dynamo.eval_frame")
 def apply(target: Target) -> None:
-    if target.version >= (2, 15):
-        raise NotNeeded("PyTorch keeps this per thread itself")
+    target.unless_fixed(target.version >= (2, 15))
     target.only_with("set_skip_guard_eval_unsafe", since=(2, 6))
     target.edit(
         "_is_skip_guard_eval_unsafe_stance",

@@ -27,8 +27,7 @@ _blocks: "WeakKeyDictionary[Any, list[Block]]" = WeakKeyDictionary()
 
 
 def _begin(tracker: Any) -> None:
-    block = _tracking.open(value=(*_tracking.get(), tracker))
-    block.for_helpers = True
+    block = _tracking.open(value=(*_tracking.get(), tracker), for_helpers=True)
     _blocks.setdefault(tracker, []).append(block)
 
 

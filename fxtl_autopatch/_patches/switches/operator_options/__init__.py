@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from fxtl_autopatch._compiler.config_options import is_per_context, switches
-from fxtl_autopatch._errors import NotNeeded
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 
@@ -19,8 +18,7 @@ PATCH = Patch(
 
 
 def _in_blocks(target: Target, function: str) -> None:
-    if is_per_context():
-        raise NotNeeded("PyTorch keeps this per thread itself")
+    target.unless_fixed(is_per_context())
     # Of the names in its code, those that are options are the ones that it assigns.
     names = target.function(function).__code__.co_names
 

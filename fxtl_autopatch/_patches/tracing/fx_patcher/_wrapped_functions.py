@@ -10,7 +10,7 @@ import builtins
 import math
 from collections.abc import Callable
 from functools import partial
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from fxtl_autopatch._rewrite.functions import nested_code
@@ -24,11 +24,10 @@ class Wrappers:
     def __init__(self, wrap_function: Any, wrap_method: Any) -> None:
         self.wrap_function = wrap_function
         makers = (wrap_function.__code__, wrap_method.__code__)
-        self._codes: set[CodeType] = {code for m in makers for code in nested_code(m)[1:]}
-        self._ids = set(map(id, self._codes))
+        self._codes = {id(code): code for maker in makers for code in nested_code(maker)[1:]}
 
     def made(self, value: object) -> bool:
-        return type(value) is FunctionType and id(value.__code__) in self._ids
+        return type(value) is FunctionType and id(value.__code__) in self._codes
 
     def original(self, value: Any) -> Any:
         while self.made(value):
