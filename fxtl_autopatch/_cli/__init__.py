@@ -1,6 +1,7 @@
 """The command line: `python -m fxtl_autopatch`, or `fxtl-autopatch`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -64,7 +65,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     # What follows `run` is the program's, and argparse must not read it.
     if arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"]):
         return run.main(arguments[1:])
-    options = _parser().parse_args(arguments)
+    try:
+        return _report(_parser().parse_args(arguments))
+    except BrokenPipeError:  # as in `fxtl-autopatch diff | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _report(options: argparse.Namespace) -> int:
     as_json = getattr(options, "json", False)
     if options.command == "diff":
         return diff.main(options.patches)

@@ -1,5 +1,6 @@
 """`run`: start a program with the hook where Python reads no `.pth`."""
 
+import builtins
 import os
 import re
 import sys
@@ -42,21 +43,24 @@ def _run_in_this_process(arguments: list[str]) -> None:
     """
     install()
     name, spec = arguments[0], None
+    # Python has put this command's own folder first, where it would have put the program's.
+    own_folders = 0 if sys.flags.isolated or getattr(sys.flags, "safe_path", False) else 1
     if name == "-m":
         name, *arguments = arguments[1:]
         spec = find_spec(name)
         spec = find_spec(f"{name}.__main__") if spec and spec.submodule_search_locations else spec
         arguments.insert(0, str(spec and spec.origin))
     elif spec := PathFinder.find_spec("__main__", [name]):  # a folder or a zip file
-        sys.path.insert(0, name)
+        sys.path[:own_folders] = [name]
     elif os.path.isfile(name):
         spec = spec_from_file_location("__main__", name, loader=SourceFileLoader("__main__", name))
-        sys.path[:0] = [] if sys.flags.isolated else [os.path.dirname(os.path.abspath(name))]
+        sys.path[:own_folders] = [os.path.dirname(os.path.realpath(name))] * own_folders
     if spec is None:
         print(f"fxtl-autopatch run: can't open file or module {name!r}", file=sys.stderr)
         raise SystemExit(2)
     main = sys.modules["__main__"] = module_from_spec(spec)
-    main.__name__, sys.argv = "__main__", arguments
+    vars(main).update(__name__="__main__", __builtins__=builtins)
+    sys.argv = arguments
     if spec.name == "__main__":  # as for any script; multiprocessing goes by this
         main.__spec__ = None
     loader: Any = spec.loader

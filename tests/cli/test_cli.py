@@ -178,6 +178,11 @@ def test_diff_shows_a_function_once_with_the_edits_of_all_patches():
     assert "_fxtl_attempts()" in shown and "_fxtl_traced()" in shown
 
 
+def test_diff_into_a_pipe_that_closes_early():
+    done = run("sh", "-c", '"$0" -m fxtl_autopatch diff | head -n 1', sys.executable)
+    assert len(done.stdout.splitlines()) == 1 and "BrokenPipeError" not in done.stderr
+
+
 def test_diff_of_one_patch():
     shown = cli("diff", "Node-Meta", "thread_seeds").stdout
     assert set(re.findall(r"^\+\+\+ .* \((\w+)\)$", shown, re.MULTILINE)) == {"node_meta"}
@@ -215,6 +220,15 @@ def test_run_passes_arguments_and_exit_status(no_pth, tmp_path, flags, program):
     command = [no_pth.pop("interpreter"), *flags, "-m", "fxtl_autopatch", "run", *program]
     done = run(*command, "--help", "a b", "--json", status=7, **no_pth)
     assert done.stdout == "__main__ True ['--help', 'a b', '--json']\n"
+
+
+@pytest.mark.parametrize("flag", ["-E", "-I"])
+def test_run_in_this_process_gives_a_script_what_python_does(tmp_path, flag):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "real/job.py").write_text("import sys; print(sys.path, type(__builtins__))")
+    (tmp_path / "job.py").symlink_to("real/job.py")
+    through_run = run(sys.executable, flag, "-m", "fxtl_autopatch", "run", "job.py", cwd=tmp_path)
+    assert through_run.stdout == run(sys.executable, flag, "job.py", cwd=tmp_path).stdout
 
 
 def test_run_keeps_the_users_sitecustomize(no_pth, tmp_path):
