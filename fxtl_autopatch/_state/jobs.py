@@ -15,7 +15,8 @@ from typing import Any
 
 
 class Clock:
-    """Puts events in order. It moves when a thread or a task is handed over, and at each seed."""
+    """Puts events in order. It moves when a thread or a task is handed over, at each seed, and
+    when the program sets the default dtype."""
 
     now = 0
 
@@ -55,6 +56,7 @@ class Job:
     # With the patch thread_seeds, its worker's streams, while this task draws in a recompute.
     streams_set_aside: dict[str | int, Any] | None = None
     first_dtype: Any = None  # the default dtype that it had before it first set one
+    set_dtype_at = -1  # the time at which it last set the default dtype
     imitated_dtype: Any = None  # one that it has set and has had to imitate, for whoever joins it
 
     def __init__(

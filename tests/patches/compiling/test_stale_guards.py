@@ -1,7 +1,6 @@
 """The races of stale_guards, its checks for harm and its known limits."""
 
 import queue
-import sys
 import threading
 import types
 import weakref
@@ -26,6 +25,7 @@ from fxtl_autopatch._races.harness import (
 from fxtl_autopatch._races.work import X
 from patches.neighbours import Exporter
 from patches.scenarios import Scenarios
+from patches.shared.threads import until_all_wait
 
 scenarios = Scenarios("stale_guards")
 
@@ -87,20 +87,10 @@ def compiles_own_side_effects_are_nobody_elses():
         model = pool.submit(Model).result(TIMEOUT)
         Exporter(int)
         vars(model).update(table=None, compiles=0)
-        _until_all_wait()
+        until_all_wait()
         compiled = torch.compile(model, backend=backend)
         compiled(X), compiled(X)
     expect(model.compiles == 1, "the second call compiled again")
-
-
-def _until_all_wait():
-    """No event can say that a thread has got from its last signal into its wait."""
-    for _ in range(100 * TIMEOUT):
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]
-        if {frame.f_code.co_name for frame in frames.values()} <= {"wait", "_worker"}:
-            return
-        threading.Event().wait(0.01)
 
 
 @scenarios.harmless()
@@ -112,7 +102,7 @@ def compile_keeps_no_waiting_threads_tensors_alive():
 
     references, holding, compiling = [], Gate(), Gate()
     holder = start(hold_a_tensor, holding)
-    _until_all_wait()
+    until_all_wait()
 
     def let_go():
         holding.opened.set(), holder.result()
@@ -132,11 +122,11 @@ def value_changed_by_a_thread_that_then_waits_again():
 
     def backend(graph, inputs):
         if not done.is_set():
-            orders.put(5), wait(done), _until_all_wait()
+            orders.put(5), wait(done), until_all_wait()
         return graph.forward
 
     settings, orders, done = types.SimpleNamespace(gain=2), queue.Queue(), threading.Event()
-    Worker(control), _until_all_wait()
+    Worker(control), until_all_wait()
     compiled = torch.compile(lambda t: t * settings.gain, backend=backend)
     compiled(X)
     expect(same(compiled(X), X * 5), "compiled code keeps the old value")

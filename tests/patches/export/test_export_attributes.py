@@ -81,3 +81,44 @@ def list_is_appended_to_by_a_call_that_began_before_an_export():
     exporting = at_own_gate(lambda: torch.export.export(model, (X,), strict=False))
     during(in_export, exporting(in_export), lambda: (in_step.opened.set(), trainer.result()))
     expect(model.losses, "the append was undone")
+
+
+class Tap(nn.Module):
+    def __init__(self, store):
+        super().__init__()
+        self.store = store
+
+    def forward(self, x):
+        self.store.append(x * 10)
+        return x
+
+
+class Skips(nn.Module):
+    """One list is both an attribute of a child and an entry of this module's dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.skips = {"encoder": []}
+        self.tap = Tap(self.skips["encoder"])
+
+    def forward(self, x):
+        result = self.tap(x) + sum(self.skips["encoder"])
+        self.skips["encoder"].clear()
+        return result
+
+
+@scenarios.harmless()
+def export_sees_one_list_in_two_places():
+    busy_thread()
+    for strict in (False, True):
+        found = torch.export.export(Skips(), (X,), strict=strict).module()(X)
+        expect(same(found, X * 11), f"the graph lacks what the child stored, with {strict=}")
+
+
+@scenarios.race(f"two lists|{FOREIGN_TRACER}")
+def other_threads_see_one_list_in_two_places_during_an_export():
+    model, gate = Layers(), Gate()
+    model.skips = Skips()
+    exporting = at_own_gate(lambda: torch.export.export(model, (X,), strict=False))
+    found = during(gate, exporting(gate), lambda: model.skips(X))[1]
+    expect(same(found, X * 11), "the list has become two lists")

@@ -23,6 +23,7 @@ torch.zeros(1).to(torch.empty(1, device="meta").dtype); in_helper(lambda: torch.
 torch.tensor(torch.finfo().bits); torch.ones(1, dtype=torch.result_type(whole, 0.5))
 torch.special.expit(whole - 1001); torch.ops.aten.div(whole, 3); torch.ops.aten.div.Tensor(whole, 3)
 whole > 1000.5; torch.distributions.Normal(0.1, 1).mean; torch.fft.fftfreq(5); encoded()
+whole.type(torch.Tensor); whole.double().type(dtype="torch.Tensor"); whole.type(torch.FloatTensor)
 torch.compile(compiled, backend="aot_eager", fullgraph=True)(whole)
 """
 

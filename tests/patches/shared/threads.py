@@ -59,3 +59,13 @@ def server_that_began_with(first, answer):
     Worker(serve)
     answers.get(timeout=TIMEOUT)
     return lambda: (orders.put(True), answers.get(timeout=TIMEOUT))[1]
+
+
+def until_all_wait():
+    """No event can say that a thread has got from its last signal into its wait."""
+    for _ in range(100 * TIMEOUT):
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        if {frame.f_code.co_name for frame in frames.values()} <= {"wait", "_worker"}:
+            return
+        threading.Event().wait(0.01)

@@ -147,3 +147,21 @@ def result_costs_the_same_after_many_threads():
             threads.append(Worker(lambda seed=seed: torch.default_generator.manual_seed(seed)))
             threads[-1].result()
         expect(calls() <= before + 10, "taking a result has become dearer")
+
+
+@scenarios.as_on_stock()
+def done_callback_reads_the_future_before_its_waiter():
+    def set_up():
+        wait(may_begin)
+        torch.manual_seed(1)
+        torch.set_default_dtype(torch.float64)
+
+    may_begin, logged = threading.Event(), threading.Event()
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float32)
+    future = ThreadPoolExecutor(1).submit(set_up)
+    future.add_done_callback(lambda done: (done.exception(), logged.set()))
+    may_begin.set()
+    wait(logged)
+    future.result(TIMEOUT)
+    return torch.initial_seed(), torch.get_default_dtype()

@@ -4,6 +4,7 @@ import functools
 import sys
 import threading
 import weakref
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -409,3 +410,24 @@ def each_pool_keeps_its_initializers_dtype():
     ]
     found = [pool.submit(lambda: torch.ones(1).dtype).result(TIMEOUT) for pool in pools * 2]
     expect(found == dtypes * 2, "a pool got another's dtype")
+
+
+@scenarios.as_on_stock()
+def the_latest_dtype_holds_after_a_late_wait():
+    def finished(dtype):
+        future = pool.submit(torch.set_default_dtype, dtype)
+        futures.wait([future], TIMEOUT)
+        return future
+
+    pool, found = ThreadPoolExecutor(1), []
+    torch.set_default_dtype(torch.float32)
+    task = finished(torch.float64)
+    torch.set_default_dtype(torch.float32)
+    task.result(TIMEOUT)
+    found.append(torch.ones(1).dtype)
+    for order in (list, reversed):
+        torch.set_default_dtype(torch.float32)
+        for task in order([finished(torch.float64), finished(torch.bfloat16)]):
+            task.result(TIMEOUT)
+        found.append(torch.ones(1).dtype)
+    return found

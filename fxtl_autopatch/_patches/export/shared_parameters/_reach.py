@@ -8,6 +8,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -69,6 +70,17 @@ def is_leaf(value: object) -> bool:
     return type(value) not in _CONTAINERS
 
 
+def copy_of(value: Any, copies: dict[int, Any]) -> Any:
+    """Copy nested containers, and nothing else. One that is in two places gets one copy."""
+    if is_leaf(value):
+        return value
+    if id(value) not in copies:
+        copies[id(value)] = copy = value.copy()
+        for key in list(copy) if isinstance(copy, dict) else range(len(copy)):
+            copy[key] = copy_of(copy[key], copies)
+    return copies[id(value)]
+
+
 def containers_in(members: dict[str, Any]) -> dict[str, Any]:
     """The lists and dicts that the program has put on a module."""
     found = {name: value for name, value in members.copy().items() if not is_leaf(value)}
@@ -79,16 +91,20 @@ def unaliased_containers(dicts: list[dict[str, Any]]) -> set[int]:
     """The ids of the containers in these modules' dicts to which, and into which, no other object
     refers. A call that is under way is no object. `gc.freeze()` hides what would refer to them."""
     found = [value for members in dicts for value in containers_in(members).values()]
+    found = list({id(value): value for value in found}.values())  # modules may share one
     outermost = {id(value): id(value) for value in found}  # for each, the one that it is inside
     if not found or gc.get_freeze_count():
         return set()
+    aliased: set[int | None] = set()
     for value in found:
-        for inner in gc.get_referents(value):
-            if not is_leaf(inner) and id(inner) not in outermost:
+        for inner in filterfalse(is_leaf, gc.get_referents(value)):
+            if id(inner) in outermost:  # as after `self.tap = Tap(self.skips["encoder"])`
+                aliased |= {outermost[id(inner)], outermost[id(value)]}
+            else:
                 outermost[id(inner)] = outermost[id(value)]
                 found.append(inner)
     everything = tuple(found)
     own = {id(found), id(everything), *map(id, dicts), *outermost}
     holders = [holder for holder in gc.get_referrers(*everything) if id(holder) not in own]
-    aliased = {outermost.get(id(held)) for held in gc.get_referents(*holders)}
+    aliased |= {outermost.get(id(held)) for held in gc.get_referents(*holders)}
     return set(outermost.values()) - aliased

@@ -29,7 +29,15 @@ from fxtl_autopatch._state.threads import local
 
 from . import _dicts
 from ._dicts import MISSING, Members, Side, common, installed_for, open_views, side_of
-from ._reach import TABLES, Modules, all_modules, containers_in, is_leaf, unaliased_containers
+from ._reach import (
+    TABLES,
+    Modules,
+    all_modules,
+    containers_in,
+    copy_of,
+    is_leaf,
+    unaliased_containers,
+)
 
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
@@ -69,13 +77,12 @@ class OwnSide(Side):
         """Give the other threads copies of the module's lists and dicts. They keep those that are
         `unaliased`, for one may be in the middle of `model.losses.append(step())`."""
         for name, value in containers_in(self.before).items():
-            contents = pytree.tree_flatten(value, is_leaf)
-            copy = copies.setdefault(id(value), pytree.tree_unflatten(*contents))
+            copy = copy_of(value, copies)
             if id(value) in unaliased:
                 self.members[name] = copy
                 self.lent_copies.append(name)
             else:
-                self.containers[name] = value, contents
+                self.containers[name] = value, pytree.tree_flatten(copy, is_leaf)
                 self.for_others[name] = self.before[name] = copy
 
     def end(self) -> None:

@@ -5,7 +5,7 @@ back only if no other thread has used it meanwhile, and torch's are put back as 
 
 A use is seen when a thread looks the function up on its module, as in `numpy.random.rand()`. If a
 generator has moved and no use was seen, the function was imported by name. That is taken for this
-thread's draw unless another thread uses torch.
+thread's draw, unless another thread uses torch and some thread has run meanwhile.
 """
 
 import random
@@ -20,7 +20,7 @@ from fxtl_autopatch._random.steps import in_a_seed_scope
 from fxtl_autopatch._rewrite.edits import surround, within
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.company import others_may_compute, others_use_torch
+from fxtl_autopatch._state.company import others_may_compute, others_use_torch, waits_of_others
 from fxtl_autopatch._state.jobs import Clock, Job
 from fxtl_autopatch._state.namespaces import properties_of
 from fxtl_autopatch._state.threads import current_job
@@ -45,10 +45,11 @@ def _watching() -> Iterator[Callable[[States], States]]:
     """Gives a function that leaves out the states that must not be put back."""
     modules = {"python": random, "numpy": sys.modules.get("numpy.random")}
     users = {key: set[str]() for key, module in modules.items() if module and others_may_compute()}
+    waits = waits_of_others() if users else None
 
     def only_own(states: States) -> States:
         for key, seen in users.items():
-            if "other" in seen or (not seen and others_use_torch()):
+            if "other" in seen or (not seen and others_use_torch() and waits != waits_of_others()):
                 PATCH.prevented += "other" in seen
                 states = {name: state for name, state in states.items() if name != key}
         return {"python": None} | states

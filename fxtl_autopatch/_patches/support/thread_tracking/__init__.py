@@ -76,6 +76,8 @@ class _Submission:
             self.taken()
 
     def taken(self) -> None:
+        if current_job() in self.finished:  # a done-callback, which still works for the task
+            return
         finished, self.finished = self.finished, []
         for task in finished:
             _safely(helpers.waited_for, task)

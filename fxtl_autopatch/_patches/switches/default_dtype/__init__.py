@@ -22,7 +22,7 @@ from fxtl_autopatch._state import company
 from fxtl_autopatch._state.blocks import Block, Switch
 from fxtl_autopatch._state.callers import called_by_user, calling_module
 from fxtl_autopatch._state.helpers import Listener
-from fxtl_autopatch._state.jobs import Job, has_stopped
+from fxtl_autopatch._state.jobs import Clock, Job, has_stopped
 from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import current_job
 
@@ -76,6 +76,7 @@ def _by_user(dtype: Any) -> Any:
     job = current_job()
     if job.thread is None or _library_scope.get() is not None:
         return _by_torch(dtype)
+    job.set_dtype_at = Clock.tick()
     _drop_ended_claims()
     if imitated() is not None and job.thread not in _claims:  # it works inside another's scope
         job.first_dtype = job.first_dtype or seen()
@@ -163,10 +164,12 @@ def _by_torch(dtype: Any) -> Any:
 
 class _Follows(Listener):
     def waited_for(self, helper: Job) -> None:
-        """As on stock, whoever waits for a helper goes on with the dtype that it has left set."""
+        """As on stock, whoever waits for a helper goes on with the dtype that it has left set,
+        unless the waiter has set one since."""
         dtype, helper.imitated_dtype = helper.imitated_dtype, None
-        if dtype is not None:
+        if dtype is not None and helper.set_dtype_at > (job := current_job()).set_dtype_at:
             torch.set_default_dtype(dtype)
+            job.set_dtype_at = helper.set_dtype_at
 
     def uses_torch(self) -> None:
         if imitated() is not None:

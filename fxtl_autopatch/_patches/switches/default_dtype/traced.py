@@ -70,6 +70,11 @@ def _is_numpys(value: Any) -> bool:
     return hasattr(value, "dtype")
 
 
+def _is_the_default_type(value: Any) -> bool:
+    """In `x.type(torch.Tensor)`, that class stands for the default dtype."""
+    return value is torch.Tensor or (isinstance(value, str) and value == "torch.Tensor")
+
+
 def _dtype_of(number: Any) -> Any:
     """To an operator, NumPy's scalars are plain numbers."""
     kind = getattr(number.dtype, "kind", "") if _is_numpys(number) else ""
@@ -136,6 +141,8 @@ class Imitation(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return function(*args, **kwargs)
             return self.call_custom_operator(function, packet._qualified_op_name, args, kwargs)
         name = getattr(packet, "__name__", "")
+        if name == "type" and any(_is_the_default_type(x) for x in (*args, *kwargs.values())):
+            return args[0].to("cpu", own)
         if name not in _AFFECTED and not isinstance(packet, _Packet):
             return function(*args, **kwargs)
         if name in _IN_STEPS and not torch.compiler.is_dynamo_compiling():
