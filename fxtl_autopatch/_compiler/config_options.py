@@ -31,7 +31,7 @@ def entries(config: Any, keys: Iterable[str]) -> Iterator[tuple[Any, str]]:
 
 
 def switches(config: Any, keys: Iterable[str]) -> list[Switch]:
-    """For versions whose options are process-wide."""
+    """The Switch behind each of these options, on a torch whose options are process-wide."""
     return [_switch(*entry) for entry in entries(config, keys)]
 
 

@@ -38,6 +38,8 @@ def _read(key: Key) -> Any:
 
 
 class _Claim:
+    """The value that one open block wants for one switch."""
+
     def __init__(self, choice: "Choice", key: Key, value: Any) -> None:
         self.choice, self.key, self.value = choice, key, value
         # Overlapping claims share this list. Its first item was read before any of them wrote.

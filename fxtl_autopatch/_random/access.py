@@ -18,7 +18,7 @@ from .._state.jobs import MAIN, Clock, Job
 from .._state.threads import JOB, current_job, local
 from . import kernels, marks, scripts, tapes, turns
 from .devices import CPU, ELSEWHERE, EVERY_GPU, ON_CPU, Action, Device, Key, PerGpu, Stream
-from .lookup import SEED_SCOPE, Legacy, Repeat, SeedScope, find, give, has_seeded, holder, load
+from .lookup import SEED_SCOPE, Inherited, Repeat, SeedScope, find, give, has_seeded, holder, load
 
 # Off without the patch random_streams. Only a compile then has streams of its own.
 seeds_start_streams = False
@@ -29,7 +29,7 @@ _FIRST_SEED = ON_CPU.real.initial_seed()  # a random one, chosen by torch
 
 def _prepare_routing() -> None:
     # The main thread's seeds have gone straight to torch's generator, where they can be seen.
-    if type(entry := MAIN.streams[CPU]) is Legacy and ON_CPU.real.initial_seed() != _FIRST_SEED:
+    if type(entry := MAIN.streams[CPU]) is Inherited and ON_CPU.real.initial_seed() != _FIRST_SEED:
         MAIN.streams[CPU] = entry.source
     scripts.follow_branches()
     kernels.register(draw)

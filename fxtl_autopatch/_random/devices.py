@@ -35,23 +35,23 @@ class Stream:
         self.lock = DrawLock()
         self.generator: Any = None  # its copy; None before its first use, and while it is held
         self.uses = 0  # draws and rewinds
-        self.moves = 0  # those, and jumps
+        self.moves = 0  # draws, rewinds, and the jumps of a repeat or a recompute
 
     def outranks(self, other: "Stream") -> bool:
-        """`torch.manual_seed` starts a stream on every GPU. One that its job never drew from gives
-        way to one that has been drawn from since, which is that of the GPU's own trainer."""
+        """`torch.manual_seed` starts a stream on every GPU. One that its job never drew from loses
+        to one that has been drawn from since, which is that of the GPU's own trainer."""
         return self.key != CPU and other.drawn_at < 0 and self.drawn_at >= other.seeded_at
 
     def copy(self) -> Any:
-        """The generator in which it waits, or None if torch's holds it. Needs `lock`."""
-        real = device(self.key).real  # which first settles whether that holds this stream
+        """The generator that keeps its state, or None while torch's own does. Needs `lock`."""
+        real = device(self.key).real  # at a GPU's first use, this may find the stream in there
         if (start := self._start) is not None:
             start(generator := torch.Generator() if self.key == CPU else real.clone_state())
             self.generator, self._start = generator, None
         return self.generator
 
     def use_copy(self, action: Action) -> Any:
-        """Call `action` with the generator in which it waits. ELSEWHERE if torch's holds it."""
+        """Call `action` with the stream's copy. Gives ELSEWHERE if torch's generator holds it."""
         return self.lock.run(lambda: ELSEWHERE if (own := self.copy()) is None else action(own))
 
     def use(self, action: Action) -> Any:

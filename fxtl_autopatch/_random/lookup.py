@@ -16,7 +16,7 @@ from .._state.threads import JOB, current_job, local
 from .devices import CPU, EVERY_GPU, ON_CPU, Key, PerGpu, Stream, at_start, device, gpus_started
 
 SEED_SCOPE = "scope"  # the key, in a thread's values, of its innermost SeedScope
-Streams = dict[Key, Any]  # each value is a Stream, a PerGpu, a Repeat or a Legacy
+Streams = dict[Key, Any]  # each value is a Stream, a PerGpu, a Repeat or an Inherited
 
 
 class SeedScope(Job):
@@ -64,11 +64,11 @@ class Repeat(Stream):
         self.since = since  # only the helpers that were handed over after this share the draws
 
 
-class Legacy(NamedTuple):
+class Inherited(NamedTuple):
     """A stream that a job has without having seeded: it was left by a job that has ended."""
 
     source: Stream | PerGpu
-    # Whether it is kept when a parent seeds later, as it is by a job that waited for it.
+    # If true, a parent's later seed does not replace it. That is so for a job that waited for it.
     is_kept: bool = False
     number: int = 0  # that of the job which has left it
     # A request may end, and leave a thread to stream its answer. While such a helper of the job
@@ -83,7 +83,7 @@ class Legacy(NamedTuple):
 
 
 # Until the main thread seeds, it has the streams with which torch began.
-MAIN.streams = {CPU: Legacy(ON_CPU.held), EVERY_GPU: Legacy(at_start[EVERY_GPU])}
+MAIN.streams = {CPU: Inherited(ON_CPU.held), EVERY_GPU: Inherited(at_start[EVERY_GPU])}
 
 
 def lasting(entry: Any) -> Any:
@@ -94,21 +94,21 @@ def lasting(entry: Any) -> Any:
 
 
 def usable(entry: Any) -> Any:
-    """An entry of `Job.streams`, or what takes its place while it has nothing to give."""
+    """An entry of `Job.streams`, or its `otherwise` if it is used up or a helper has it."""
     while (type(entry) is Repeat and not entry.draws) or (
-        type(entry) is Legacy and entry.is_taken()
+        type(entry) is Inherited and entry.is_taken()
     ):
         entry = entry.otherwise
     return entry
 
 
 def source_of(entry: Any) -> Any:
-    return entry.source if type(entry) is Legacy else entry
+    return entry.source if type(entry) is Inherited else entry
 
 
 def is_kept(entry: Any) -> bool:
     """Whether this entry of `Job.streams` holds for its job whatever the job's parents do."""
-    return entry.is_kept if type(entry) is Legacy else entry is not None
+    return entry.is_kept if type(entry) is Inherited else entry is not None
 
 
 def has_seeded(job: Job) -> bool:
@@ -119,7 +119,8 @@ def has_seeded(job: Job) -> bool:
 
 
 def find(job: Job, key: Key) -> Stream:
-    """The stream of this job or scope: the newest on the way to the first one that is kept."""
+    """The stream of this job or scope. Going up through its parents, that is the newest stream
+    until a job is reached that has seeded, or has waited for a helper that did."""
     if type(newest := job.streams.get(key)) is Stream:
         return newest
     newest = helper = None  # `helper` is the last job on the way that works for another

@@ -30,7 +30,7 @@ class Observer:
     is_open = True
 
     def before_draw(self, stream: Stream, generator: Any, kind: object) -> None:
-        """Two draws are of one kind if they use up as many numbers."""
+        """The thread is about to draw. Draws of equal `kind` use up equally many numbers."""
 
     def before_read(self, stream: Stream, generator: Any) -> None:
         """The thread asks for the state."""
@@ -48,7 +48,7 @@ class Mark(Observer):
         self.stream, self.generator = stream, generator.clone_state()
         self.shown = self.generator  # whose state the reader got; see `get_rng_state_all`
         self.seeded_since = weakref.WeakSet[Stream]()  # the restore undoes those seeds
-        self.uses, self.moves = stream.uses, stream.moves  # `uses` goes on to count its own
+        self.uses, self.moves = stream.uses, stream.moves  # `uses` also counts the reader's draws
         self._read_at = Clock.now
         self.tensor: Any = lambda: None  # the reader's copy of the state, weakly
         self._draws: list[tuple[object, Any]] = []

@@ -37,7 +37,8 @@ def _contents(generator: Any) -> object:
 
 
 class _Pass(Observer):
-    """Tells the places in one run of the block apart."""
+    """Counts the draws and reads in one run of a checkpointed block, so that a forward and its
+    recompute can name the same place."""
 
     def __init__(self) -> None:
         self.job: Job | None = current_job()
@@ -63,8 +64,8 @@ class _Pass(Observer):
 
 
 class Tape(_Pass):
-    """Follows a forward, from the marks of the states that it saved. With no marks, no draw was
-    being seen when it began, which changes if it starts a thread."""
+    """Follows a forward, from the marks of the states that it saved. There are none if draws were
+    not yet routed when it began. Routing then begins if the forward starts a thread."""
 
     def __init__(self, marks: list[Mark]) -> None:
         super().__init__()

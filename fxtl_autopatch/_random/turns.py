@@ -18,7 +18,7 @@ from .devices import EVERY_GPU, Key, Stream, gpus_started
 from .draw_lock import DrawLock
 from .lookup import (
     SEED_SCOPE,
-    Legacy,
+    Inherited,
     SeedScope,
     Streams,
     find,
@@ -58,7 +58,8 @@ def settle() -> None:
 
 
 def _for_helpers(job: Job) -> Streams:
-    """What a seeded job has been left, if it has not drawn since."""
+    """The streams that an ended helper has left for this seeded job's next helpers. They lapse
+    when the job draws."""
     number, streams = job.streams_for_helpers
     return streams if number > getattr(job, "job", job).drew_at else {}
 
@@ -72,7 +73,7 @@ def _left_by(ended: Job) -> Streams:
     # Once CUDA has started, each GPU's stream goes its own way.
     if (gpus := gpus_started()) and (entry := streams.pop(EVERY_GPU, None)) is not None:
         for index in (index for index in gpus if streams.get(index) is None):
-            streams[index] = Legacy(source_of(entry)[index], is_kept(entry))
+            streams[index] = Inherited(source_of(entry)[index], is_kept(entry))
     return {
         key: source
         for key, entry in streams.items()
@@ -82,14 +83,14 @@ def _left_by(ended: Job) -> Streams:
 
 
 def _inherit(heir: Streams, ended: Job, streams: Streams, *, is_kept: bool) -> None:
-    def legacy(key: Key) -> Legacy:
+    def inherited(key: Key) -> Inherited:
         if not ended.has_helpers:
-            return Legacy(streams[key], is_kept, ended.number)
+            return Inherited(streams[key], is_kept, ended.number)
         earlier = usable(lasting(heir.get(key)))
-        earlier = Legacy(*earlier[:3]) if type(earlier) is Legacy else earlier
-        return Legacy(streams[key], is_kept, ended.number, ended, earlier)
+        earlier = Inherited(*earlier[:3]) if type(earlier) is Inherited else earlier
+        return Inherited(streams[key], is_kept, ended.number, ended, earlier)
 
-    give(heir, {key: legacy(key) for key in streams})
+    give(heir, {key: inherited(key) for key in streams})
 
 
 def _taken_over(
@@ -127,7 +128,7 @@ def _leave(ended: Job, left: Streams, heir: Job) -> None:
     if has_seeded(heir):
         _inherit(next_helper.streams, ended, streams, is_kept=False)
         heir.streams_for_helpers = ended.number, next_helper.streams
-    else:  # if it has waited for an earlier helper's seed, its parents' still do not concern it
+    else:  # a starter that has waited for an earlier seed goes on ignoring its parents' seeds
         _inherit(heir.streams, ended, streams, is_kept=any(map(is_kept, [*heir.streams.values()])))
     note_streams(heir)
 
@@ -187,7 +188,7 @@ class TakesTurns(Listener):
         def is_the_latest(key: Key, *_: Stream) -> bool:
             """Of the helpers that are waited for, the last to be handed over wins."""
             entry = heir.streams.get(key)
-            return not (type(entry) is Legacy and entry.is_kept and entry.number > helper.number)
+            return not (type(entry) is Inherited and entry.is_kept and entry.number > helper.number)
 
         def take(left: Streams) -> None:
             taken = _taken_over(left, heir, is_the_latest)

@@ -168,7 +168,7 @@ def _does_not_fit(name: str, module: str, cause: str) -> None:
     """Another library's new version costs only that library's part, unless it was asked for."""
     if _in_torch(module) or name in settings.ENABLED:
         return _fail(name, cause)
-    settings.debug(f"{name}: stands aside: {cause}")
+    settings.debug(f"{name}: left out: {cause}")
     with _lock:
         unfit_libraries[name][_package(module)] = cause
         for target in _applied[name][::-1]:

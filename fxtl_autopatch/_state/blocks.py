@@ -20,6 +20,8 @@ _of_main_thread: dict["Block", None] = {}  # the user's open blocks there, oldes
 
 
 class Block:
+    """A value of a Switch, which holds for the threads that see this block while it is open."""
+
     # For a block that an assignment opened, the value whose return closes it.
     ends_at: Any = _NOTHING
     is_open = True

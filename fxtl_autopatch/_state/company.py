@@ -1,12 +1,13 @@
-"""Answers whether another thread could be harmed, so that patches can sleep when none could.
+"""Answers whether another thread could be harmed, so that patches can leave torch alone when none
+could.
 
 Nearly every program has a second thread: a logger's writer, a metrics exporter, a debugger. A patch
-that imitates torch must not wake for those, or each of its flaws would reach programs that have no
-race. It asks `others_use_torch()`, which counts jobs that really overlap with this one: not a task
-that has ended, nor a job that has been quiet since it handed this work over.
+that imitates torch must not act beside those, or each of its flaws would reach programs that have
+no race. It asks `others_use_torch()`, which counts jobs that really overlap with this one: not a
+task that has ended, nor a job that has been quiet since it handed this work over.
 
 Some uses cannot be seen in advance, such as a random draw or a plain read of a model's attribute.
-The patches for those give stock's results whether awake or asleep, and ask `others_may_compute()`.
+The patches for those must give stock's results even when they act, and ask `others_may_compute()`.
 """
 
 import _thread
@@ -72,8 +73,10 @@ def runs_beside(other: Job) -> bool:
 
 def overlaps(other: Job) -> bool:
     """Whether that job runs beside this one, and has used torch since it handed this work over."""
-    line = list(current_job().lineage())
-    is_quiet = other in line[1:] and other.used_torch_at < line[line.index(other) - 1].number
+    lineage = list(current_job().lineage())
+    is_quiet = (
+        other in lineage[1:] and other.used_torch_at < lineage[lineage.index(other) - 1].number
+    )
     return not is_quiet and runs_beside(other)
 
 

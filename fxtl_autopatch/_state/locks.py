@@ -19,6 +19,8 @@ from .threads import at_fork
 
 
 class _Level:
+    """The mutex for one set of threads: all of them, or the helpers of one holder."""
+
     def __init__(self) -> None:
         self.mutex: Any = Mutex()
         self.is_held = False

@@ -1,6 +1,6 @@
 """Libraries replace a function of a module or a class for a while, as export does with `max`, and
-every other thread then calls the replacement. An assignment through one of these views reaches the
-calling thread alone.
+every other thread then calls the replacement. An assignment through one of these proxies for the
+module or the class reaches the calling thread alone.
 """
 
 import builtins
@@ -115,14 +115,14 @@ class _ByProperty(_OwnAttributes):
 
 
 @functools.cache
-def _with_properties(view: _OwnAttributes) -> type:
+def _with_properties(proxy: _OwnAttributes) -> type:
     def member(name: str) -> property:
         def get(module: ModuleType) -> Any:
             if name not in vars(module):
                 raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-            for watcher in view._watchers[:]:
+            for watcher in proxy._watchers[:]:
                 watcher(name, vars(module)[name])
-            return getattr(view, name)
+            return getattr(proxy, name)
 
         return property(
             get,
@@ -130,8 +130,8 @@ def _with_properties(view: _OwnAttributes) -> type:
             lambda module: vars(module).__delitem__(name),
         )
 
-    names = [name for name in vars(view._module) if name[0] != "_"]
-    return module_class(type(view._module), {name: member(name) for name in names})
+    names = [name for name in vars(proxy._module) if name[0] != "_"]
+    return module_class(type(proxy._module), {name: member(name) for name in names})
 
 
 def module_class(base: type, properties: dict[str, property]) -> type:

@@ -22,7 +22,7 @@ from fxtl_autopatch._random.devices import (
     device,
     gpus_started,
 )
-from fxtl_autopatch._random.lookup import Legacy, SeedScope, find, give, has_seeded, holder, load
+from fxtl_autopatch._random.lookup import Inherited, SeedScope, find, give, has_seeded, holder, load
 from fxtl_autopatch._rewrite.edits import substitute, surround
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute, running_users, runs_beside
@@ -135,12 +135,12 @@ def _set_all(stock: Callable[[Any, int], None], states: Any) -> None:
 def _share(stream: Stream) -> None:
     """Have every job draw from this stream, but for those that restore every GPU themselves. Each
     of those was written as a process, and has saved its own states."""
-    shared = Legacy(stream, is_kept=True)
+    shared = Inherited(stream, is_kept=True)
     jobs: set[Job] = {MAIN, *(job for user in running_users() for job in user.lineage())}
     for job in jobs:
         has_stream = stream.key in job.streams or EVERY_GPU in job.streams
         if has_stream and type(job) is not SeedScope and not job.restores_every_gpu:
-            job.streams[stream.key] = shared  # with no call since the test, so no switch of threads
+            job.streams[stream.key] = shared  # no call since the test, so no other thread has run
 
 
 def _reads_state(generator: Any) -> bool:

@@ -79,7 +79,7 @@ class CacheMiss:
         if not hasattr(getattr(result, "guarded_code", result), "code"):
             return result
         new = Compile(result, self.frame.f_code, _backend(self.callback), region())
-        if self.beside_others:  # it must not count as one of their compiles
+        if self.beside_others:  # the export's graph must not count against other threads' limit
             return new.one_shot()
         kept = [earlier for earlier in self.frame_state.get(_KEY, ()) if not earlier.is_gone()]
         self.frame_state[_KEY] = [new, *kept]

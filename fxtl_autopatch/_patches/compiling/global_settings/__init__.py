@@ -2,9 +2,9 @@
 them back when it ends.
 
 So a default dtype, determinism, a matmul precision or a warnings filter that another thread sets
-meanwhile is undone. Now torch's setters note their calls, and a compile ends with another thread's
-call in place of its own restore. A frame that was traced across the change may have seen both
-values, so it is compiled again.
+meanwhile is undone. Now such a setting outlasts the compile. Torch's setters note their calls, and
+the compile repeats another thread's call where it would have restored the old value. A frame that
+was traced across the change may have seen both values, so it is compiled again.
 """
 
 from collections.abc import Callable, Iterator
@@ -108,6 +108,8 @@ def _note(setting: str, setter: Any, /, *args: Any, **options: Any) -> None:
 
 
 class _Attempt(Watch):
+    """One try at compiling a frame. It swallows an error that another thread may have caused."""
+
     def __init__(self, *, last: bool) -> None:
         super().__init__()
         self._last, self._outer, self._swaps = last, _can_retry.get(), BUILTINS.swaps

@@ -1,9 +1,9 @@
-"""A GraphModule that is built during another thread's compile is never compiled. A compile makes
-two changes to how every GraphModule is built.
+"""A GraphModule that is built during another thread's compile is never compiled.
 
-It makes them lazy, and it marks their code as never to be compiled. A module that another thread
-happens to trace or load meanwhile then runs eagerly under torch.compile, for good. Now only the
-compiling thread's GraphModules are lazy and marked so.
+A compile changes how every GraphModule is built: it makes them lazy, and it marks their code as
+never to be compiled. A module that another thread happens to trace or load meanwhile then runs
+eagerly under torch.compile, for good. Now a compile affects only the GraphModules that its own
+thread builds.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """Inductor crashes when two threads are in it.
 
 Its pattern matchers keep the state of a match on themselves, and there is no end to such state. Now
-threads take turns. The lock is not Dynamo's, so a first backward need not wait for a trace.
+threads take turns at Inductor. The lock is not Dynamo's, so a first backward need not wait for a
+trace.
 """
 
 from fxtl_autopatch._rewrite.common_steps import in_turns

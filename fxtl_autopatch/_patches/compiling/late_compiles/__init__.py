@@ -1,8 +1,8 @@
 """A first compile fails in a script that has started its training threads and returned.
 
 Once the main thread has returned, `concurrent.futures` cannot be imported, for it registers exit
-handlers, and its pools take no work. Now the import is let through, and Inductor builds its kernels
-in the compiling thread.
+handlers, and its pools take no work. Now the compiler can still be imported then, and Inductor
+builds its kernels in the compiling thread.
 """
 
 import importlib

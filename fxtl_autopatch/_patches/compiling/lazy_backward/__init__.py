@@ -1,8 +1,8 @@
 """Threads that share a compiled function crash in its first backward. That graph is compiled at its
 first use, outside Dynamo's lock.
 
-Threads that share a compiled function all compile it, on one shared shape environment. Now they
-queue at that graph and look again. Warm calls take no lock.
+Threads that share a compiled function all compile it, on one shared shape environment. Now one
+thread compiles it, and the others wait and use the result. Warm calls take no lock.
 """
 
 from fxtl_autopatch._rewrite.edits import require, surround, taking, wrap_body
@@ -12,7 +12,7 @@ from fxtl_autopatch._state.locks import lock_of
 
 PATCH = Patch("a first backward compiling twice, or beside a compile")
 
-# In both, the original test for a finished compile is the second look.
+# Under the lock, BODY begins with torch's own test of whether the graph has been compiled by now.
 _METHOD = f"""
 if self.compiled_bw is not None:
     return self.compiled_bw

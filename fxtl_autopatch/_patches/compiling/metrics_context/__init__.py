@@ -3,7 +3,7 @@ progress.
 
 A first backward compiles while another thread's forward does, both write to one record, and the
 second raises "Metric(s) {'is_forward'} have already been set in the current context". Now each
-thread has its own record.
+thread has its own record of the compile in progress.
 """
 
 from fxtl_autopatch._rewrite.patch import Patch

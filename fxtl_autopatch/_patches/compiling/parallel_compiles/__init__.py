@@ -33,6 +33,8 @@ _turns: list["_Turn"] = []  # of the threads that are compiling, or waiting to
 
 
 class _Turn:
+    """One thread's compile, from before it waits for the lock until it has let go."""
+
     def __init__(self) -> None:
         self.builds: list[Any] = []  # the futures of the C++ builds that it has started
         self.kernels: list[_Kernel] = []

@@ -3,7 +3,7 @@ graph's guards from the live objects, long after it has traced them.
 
 If another thread has called `model.eval()` or changed a temperature in between, the guards describe
 the new value and the graph holds the old one, for good. Now each guarded value is compared with the
-one that was traced. A graph that is out of date serves the call that made it, and no other.
+one that was traced, and a graph that is out of date serves only the call that made it.
 
 A compile also runs some of the program's code, such as a function under `assume_constant_result`.
 If every other thread has stayed in one wait, a change is the compile's own, and stays as on stock.

@@ -1,8 +1,9 @@
 """A compiled graph runs on another thread's CUDA stream, for all graphs find their streams and
 events through one table.
 
-Each call refills it before the graph runs, and each compile empties it. Shared, a graph gets
-another thread's stream, or "Index not registered". Now each thread has its own table.
+Each call refills it before the graph runs, and each compile empties it. If another thread does
+either in between, the graph gets that thread's stream, or raises "Index not registered". Now each
+thread has its own table of streams and events.
 """
 
 import sys

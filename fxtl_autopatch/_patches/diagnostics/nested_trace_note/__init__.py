@@ -1,5 +1,5 @@
 """A user who rightly gets the nested-trace error would look for a race that is not there. Now the
-error has a note that says so.
+error has a note that says that threads are not the cause.
 
 Everything written about that error blames threads, which with this package cannot be the cause.
 Only the `raise` is edited, so a call that does not fail pays nothing.

@@ -1,7 +1,8 @@
 """A second thread's `torch.profiler` kills the process. C++ can run one profile at a time, to be
 stopped by the thread that started it.
 
-Any other use kills the process or leaves an empty trace. Now it raises an error that says so.
+Any other use kills the process or leaves an empty trace. Now such a use raises an error that names
+the other thread.
 """
 
 import threading

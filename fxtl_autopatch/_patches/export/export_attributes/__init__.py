@@ -2,7 +2,8 @@
 
 Export ends by putting back every plain attribute that the model had when it began, such as a count
 of steps or a list of losses. It also watches all threads' assignments of buffers, and raises in
-theirs. Now the whole export works on a view of the model, and two exports of one model take turns.
+theirs. Now an export neither sees nor undoes other threads' assignments, and two exports of one
+model take turns.
 """
 
 import functools

@@ -2,8 +2,8 @@
 `forward` or, in newer versions, all of it.
 
 Other threads' warm functions compile again, and a thread that is waiting to compile one of them
-goes on to write to freed memory, which kills the process. Now the cache stays if another thread is
-compiling into it or has done. The export's own graph then counts against no limit.
+goes on to write to freed memory, which kills the process. Now the cache stays if another living
+thread has compiled into it, or is doing so. The export's own graph then counts against no limit.
 """
 
 from collections.abc import Callable

@@ -2,7 +2,7 @@
 tables of operators, to keep some of them whole.
 
 Every compile, make_fx or export in another thread is lowered with those tables, and overlapping
-calls restore each other's changes. Now the calling thread works on its own copies.
+calls restore each other's changes. Now the calling thread works on its own copies of those tables.
 """
 
 import functools

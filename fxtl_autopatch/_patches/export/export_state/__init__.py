@@ -1,8 +1,8 @@
 """Exports, saves and loads that overlap crash, for torch.export keeps its state in globals.
 
-Shared, a second export finds the pre-dispatch modes taken, the first to finish clears the other's
-module hierarchy, and a second save or load refuses to start. Now each thread has its own copy
-of that state, and calls of `draft_export` take turns.
+A second export finds the pre-dispatch modes taken, the first to finish clears the other's module
+hierarchy, and a second save or load refuses to start. Now each thread has its own copy of that
+state, and calls of `draft_export` take turns.
 """
 
 import copyreg

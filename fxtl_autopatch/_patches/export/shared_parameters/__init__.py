@@ -1,8 +1,10 @@
-"""A thread that runs, trains or saves a model gets stand-ins that another thread has put in it.
+"""A thread that runs, trains or saves a model gets the tensors that another thread's export or
+`functional_call` has swapped into it.
 
 Export, AOTAutograd and `functional_call` swap other tensors into the user's own model, and updates
 that are made meanwhile are lost when the old ones come back. The TorchScript ONNX exporter does the
-same to `training`. Now each works on a view of the model that other threads do not see.
+same to `training`. Now only the thread that has swapped them sees those tensors. `_views.py` says
+how.
 
 Another thread's first read of a model cannot be seen in advance, and it may not be made to wait,
 for the swapped forward may be waiting for it. So there is a view beside any living thread.

@@ -87,7 +87,7 @@ class OwnSide(Side):
 
     def end(self) -> None:
         others, self.has_ended = self.others, True
-        while isinstance(others, OwnSide) and others.has_ended:  # this helper outlasted its starter
+        while isinstance(others, OwnSide) and others.has_ended:  # the outer view has ended first
             others = others.others
             others.was_used = True
         # An RNN must not be left with its list of stand-ins. The next call would mend that in two
@@ -96,7 +96,7 @@ class OwnSide(Side):
             for name, before in self.tables_before.items():
                 self._merge(before, self.members[name], others.members[name])
             for name in self._left_to(others):
-                self.before.pop(name, None)  # so that it counts as changed by them
+                self.before.pop(name, None)  # so that the other threads' value wins the merge
             self._merge(self.before, self.members, others.members)
             others.was_used = True
         if not self.gets_copy:
@@ -115,7 +115,8 @@ class OwnSide(Side):
         if self.before.get("_forward_pre_hooks") and not isinstance(others, OwnSide):
             yield "weight"
         for name, (original, contents) in self.containers.items() if others.was_used else ():
-            # If export has put back an equal list, theirs stays, for they may be about to append.
+            # If export has put back an equal list, the other threads keep their copy, for one may
+            # be about to append to it.
             own = self.members.get(name)
             is_put_back = own is not original and _has_contents(own, contents)
             if is_put_back or not _has_contents(self.before.get(name), contents):

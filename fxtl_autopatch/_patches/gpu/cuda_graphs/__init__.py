@@ -3,9 +3,9 @@ warm-up frees memory that another's CUDA graph holds.
 
 Threads share a function's graphs, whose outputs are always at the same addresses. The step marks
 and the count of compiled calls are process-wide too, so one thread's step lets another's graphs
-overwrite outputs that are still in use, even on another GPU. Now each thread has its own graphs,
-marks and count, and warm-ups take turns. A capture runs on the GPU of its thread's first capture,
-and each GPU has its own stream for that.
+overwrite outputs that are still in use, even on another GPU. Now each thread has its own graphs and
+counts its own steps, and warm-ups take turns. A capture runs on the GPU of its thread's first
+capture, and each GPU has its own stream for that.
 """
 
 import itertools

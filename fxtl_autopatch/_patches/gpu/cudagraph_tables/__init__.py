@@ -1,8 +1,8 @@
 """`mode="reduce-overhead"` fails in a worker, for the tables of CUDA graph trees are made only for
 the thread that imports their module.
 
-In any other thread, `mode="reduce-overhead"` fails an assertion. Now a thread makes its own when it
-first needs them, and autograd's threads use their caller's.
+In any other thread, `mode="reduce-overhead"` fails an assertion. Now a thread makes its own tables
+when it first needs them, and autograd's threads use their caller's.
 """
 
 import threading

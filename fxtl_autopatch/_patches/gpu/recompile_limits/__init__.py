@@ -1,9 +1,9 @@
 """With one thread a GPU, compiled functions end up running eagerly. Guards include the device, so N
 GPUs use up a recompile limit N times as fast.
 
-Now a frame is held to the compiles that were made for its own GPUs. Each compile notes where in the
-frame it found a GPU, such as `L['self'].weight`. It is another GPU's compile if one of those places
-now holds a different GPU. Nothing is looked at until torch's own test says that a limit is reached.
+Now each GPU has its own recompile limits. Each compile notes where in the frame it found a GPU,
+such as `L['self'].weight`. It is another GPU's compile if one of those places now holds a different
+GPU. Nothing is looked at until torch's own test says that a limit is reached.
 """
 
 import copy

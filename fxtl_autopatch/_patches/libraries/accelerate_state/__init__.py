@@ -34,6 +34,8 @@ _USES = (*_PREPARING, "prepare_scheduler", "gather_for_metrics")
 
 
 class Home:
+    """One set of accelerate's dicts, with the jobs and the Accelerators that use it."""
+
     def __init__(self, dicts: Dicts) -> None:
         self.dicts = dicts
         self.users: weakref.WeakSet[Job] = weakref.WeakSet()

@@ -1,7 +1,8 @@
 """Lightning's sanity check makes other threads repeat their `random` and NumPy draws.
 
-It runs inside `isolate_rng`, which saves both global generators and puts them back. Now each is put
-back only if no other thread has used it meanwhile, and torch's are put back as by `fork_rng`.
+It runs inside `isolate_rng`, which saves both global generators and puts them back. Now each of
+those generators is put back only if no other thread has used it meanwhile, and torch's are put back
+as by `fork_rng`.
 
 A use is seen when a thread looks the function up on its module, as in `numpy.random.rand()`. If a
 generator has moved and no use was seen, the function was imported by name. That is taken for this
@@ -34,8 +35,8 @@ def _note_use(block: Job, since: int, users: set[str], name: str, value: object)
     """The functions that draw are methods of the module's generator. `seed` is not always one."""
     is_a_method = type(getattr(value, "__self__", None)).__name__ in ("Random", "RandomState")
     if name == "seed" or (is_a_method and "state" not in name):
-        line = list(current_job().lineage())
-        helpers = line[: line.index(block)] if block in line else None
+        lineage = list(current_job().lineage())
+        helpers = lineage[: lineage.index(block)] if block in lineage else None
         is_own = helpers is not None and all(helper.number > since for helper in helpers)
         users.add("own" if is_own else "other")
 

@@ -1,8 +1,8 @@
 """A Lightning trial's checkpoint holds another trial's weights, and their logs are mixed.
 
 Each logger picks the next `version_N` that is not on disk, and each ModelCheckpoint the next free
-file name, long before anything is written there. Now a name that another running job has picked
-counts as taken.
+file name, long before anything is written there. Now a folder or file name that another running
+trial has picked counts as taken.
 """
 
 import os

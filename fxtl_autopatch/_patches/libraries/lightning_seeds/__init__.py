@@ -1,6 +1,6 @@
 """Lightning's `reset_seed()` and its samplers take another trial's seed.
 
-`seed_everything` leaves the seed in `os.environ`. Now each job reads back its own seed.
+`seed_everything` leaves the seed in `os.environ`. Now each trial reads back its own seed.
 """
 
 from fxtl_autopatch._patches.libraries._environment import own_environment

@@ -2,9 +2,9 @@
 and leave meta tensors, in other threads' new layers too.
 
 A load swaps functions of torch's and of its own classes for ones that skip work or build on the
-meta device. Now only the thread that swapped a function, and its helpers, reach the replacement. A
-load also sets the default dtype, as Lightning's true precisions do, which default_dtype keeps to
-that thread. So loads do not wait for each other.
+meta device. Now a load's replacements and its dtype reach only the loading thread and its helpers.
+The patch default_dtype does that for the dtype, which Lightning's true precisions set too. So loads
+do not wait for each other.
 """
 
 import builtins
@@ -28,7 +28,7 @@ _DTYPE_SCOPES = ("transformers", "diffusers", "lightning", "lightning_fabric", "
 _FABRIC_PRECISIONS = ("half", "double", "fsdp", "bitsandbytes", "transformer_engine")
 _class_swaps = Lock()
 _peft_marks = Local()
-_OWN_VIEW = substitute(
+_THROUGH_PROXIES = substitute(
     *("nn.Module", "PreTrainedModel", "torch", "setattr", "getattr"), by="_fxtl_own(HERE)"
 )
 
@@ -42,7 +42,7 @@ def _own(value: Any) -> Any:
 
 def _swapping(target: Target, *functions: str) -> None:
     for function in functions:
-        target.edit(function, _OWN_VIEW, own=_own)
+        target.edit(function, _THROUGH_PROXIES, own=_own)
     when = "are dispatching functions while a thread has swapped them"
     target.declare(
         f"{target.module.__name__}: the functions that {', '.join(functions)} swap", when

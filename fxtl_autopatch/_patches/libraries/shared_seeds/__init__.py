@@ -2,7 +2,7 @@
 
 `seed_everything` and `set_seed` seed those two as well as torch's. They stay shared, for programs
 import their functions by name, so no copy for each thread could be exact. Now the user gets one
-RaceWarning if jobs that overlap have seeded them so, and anything has drawn from them.
+RaceWarning if trials that overlap have seeded them so, and anything has drawn from them.
 """
 
 import random

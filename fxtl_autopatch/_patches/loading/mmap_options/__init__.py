@@ -1,8 +1,9 @@
 """A load writes to its checkpoint because another thread is inside `with
 torch.serialization.set_default_mmap_options(...)`.
 
-Shared, MAP_SHARED reaches another thread's `torch.load(mmap=True)`, whose updates then overwrite
-its checkpoint on disk. Now the `with` statement is a block. A plain call stays process-wide.
+That block's MAP_SHARED reaches another thread's `torch.load(mmap=True)`, whose updates then
+overwrite its checkpoint on disk. Now the `with` statement holds only for its own thread and that
+thread's helpers. A plain call stays process-wide.
 """
 
 import importlib

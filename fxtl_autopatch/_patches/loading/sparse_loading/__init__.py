@@ -1,8 +1,8 @@
 """`torch.load` judges a file by another thread's sparse tensors, which it keeps in one list until
 it has read a whole file.
 
-Shared, another thread's load checks and clears it: a damaged file is accepted, a sound one refused.
-Now each thread has its own list.
+Another thread's load checks and clears that list: a damaged file is accepted, a sound one refused.
+Now each thread has its own list of tensors to check.
 """
 
 from collections.abc import Iterator

@@ -4,8 +4,8 @@ Generator.get_state() makes its tensor while it holds the generator's lock. Befo
 can start a garbage collection, which may give up the GIL. A thread that then saves, restores or
 seeds the generator waits for the lock with the GIL in hand, and neither ever goes on.
 
-Now it reads a clone, whose lock nobody else can want. Cloning takes the lock too, but a Generator
-is not tracked by the collector, so making one starts no collection.
+Now it reads a clone of the generator, whose lock no other thread can want. Cloning takes the lock
+too, but a Generator is not tracked by the collector, so making one starts no collection.
 """
 
 import sys

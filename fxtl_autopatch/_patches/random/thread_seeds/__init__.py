@@ -1,7 +1,8 @@
 """Unseeded threads share one stream, so which of them gets which numbers depends on their timing.
 
-This opt-in patch gives every thread a stream of its own, seeded or not. No stream is shared or
-handed on, and the main thread keeps torch's generator. It changes the numbers of a right program.
+Now every thread has a stream of its own, seeded or not. No stream is shared or handed on, and the
+main thread keeps torch's generator. That changes the numbers of a right program, so the patch is
+opt-in.
 """
 
 import itertools

@@ -1,8 +1,8 @@
 """Without this, a thread that is handed part of a job would lose that job's settings and seed.
 
 The other patches keep state apart for each thread. They must therefore know who works for whom, and
-which threads use torch at all. Python has no hook for either, so the public methods that start,
-submit and wait get a call-through wrapper, once, when torch is imported. A few methods of nn.Module
+which threads use torch at all, and Python has no hook for either. Now the public methods that start
+a thread, submit a task and wait for one have wrappers that record it. A few methods of nn.Module
 say that their thread uses torch.
 """
 
@@ -43,7 +43,7 @@ def _surroundings(helper: Job | None) -> Any:
 
 
 class _Submission:
-    """A function that has been given to a pool, which may call it more than once."""
+    """A function that has been given to a pool. Each call of it runs as a job of its own."""
 
     def __init__(self, function: Method) -> None:
         self._function: Any = function

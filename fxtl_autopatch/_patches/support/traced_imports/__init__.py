@@ -2,8 +2,8 @@
 modules by their exact type.
 
 Other patches give some modules a subclass with properties. Importing one of those would break the
-graph, and `torch.vmap`, for one, imports from `torch.compiler`. Now Dynamo takes such a module for
-a plain one.
+graph, and `torch.vmap`, for one, imports from `torch.compiler`. Now Dynamo takes a module that the
+package has given a subclass for a plain one.
 """
 
 from fxtl_autopatch._errors import NotNeeded

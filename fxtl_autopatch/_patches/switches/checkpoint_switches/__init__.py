@@ -1,7 +1,7 @@
 """One thread's `set_checkpoint_early_stop` or `set_checkpoint_debug_enabled` governs the other
 threads' checkpoints.
 
-Now each is a block, which only its thread and that thread's helpers see.
+Now each holds only for the thread that has entered it, and that thread's helpers.
 """
 
 from fxtl_autopatch._context_managers.blocks import isolate_with_generator

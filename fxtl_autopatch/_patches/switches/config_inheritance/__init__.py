@@ -39,8 +39,9 @@ class _Marker:
 
 
 class _Assignment:
-    """One in an asyncio task ends with the task, as it does for torch, unless the task's context
-    outlives it. That is so for the cells of a notebook, which are tasks that share one context."""
+    """One `config.x = value`. In an asyncio task it ends with the task, as it does for torch,
+    unless the task's context outlives it. That is so for the cells of a notebook, which are tasks
+    that share one context."""
 
     def __init__(self, entry: Any, value: Any) -> None:
         self.value = value

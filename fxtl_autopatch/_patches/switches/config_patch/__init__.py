@@ -2,7 +2,8 @@
 `torch.compile(dynamic=...)`, which patches on every call.
 
 Both write to the one config of the process, so the options leak to other threads, and overlapping
-patches leave them set. Now a patch is a block. A plain assignment stays process-wide.
+patches leave them set. Now patched options hold only for the thread that has patched them, and its
+helpers. A plain assignment stays process-wide.
 """
 
 from collections.abc import Callable, Iterator

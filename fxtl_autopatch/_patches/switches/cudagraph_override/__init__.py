@@ -1,6 +1,6 @@
 """One thread's `override_cudagraphs` is built into the other threads' graphs.
 
-Now it is a block, which only its thread and that thread's helpers see.
+Now it holds only for the thread that has entered it, and that thread's helpers.
 """
 
 from fxtl_autopatch._patches.switches._block_classes import block_of_class

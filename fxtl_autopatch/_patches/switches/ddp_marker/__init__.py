@@ -1,8 +1,8 @@
 """A compile goes wrong beside another thread's DistributedDataParallel, for one marker says that a
 DDP forward is running.
 
-Shared, it has another thread's unrelated model cut into graphs along DDP's buckets. Now each thread
-has its own marker.
+Dynamo then cuts an unrelated model into graphs along that DDP's buckets. Now a compile sees only a
+DDP forward of its own thread.
 """
 
 from typing import Any

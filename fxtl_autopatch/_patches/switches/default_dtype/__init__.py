@@ -1,7 +1,8 @@
 """Threads that call `torch.set_default_dtype` get each other's dtype, for C++ has only one.
 
 The thread that acts first gets the real dtype, and a bare call still sets it for every thread. Now
-a thread that sets a different one meanwhile imitates its dtype, so that both keep their own.
+a thread that sets a different dtype meanwhile gets the results of that one, and the process's
+stays. That is called imitating the dtype.
 
 A library sets the dtype only in order to put it back, so its dtype is not meant for other threads.
 It is imitated if another thread uses torch, and while a model is being built beside any thread.

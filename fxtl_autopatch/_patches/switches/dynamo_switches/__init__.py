@@ -3,8 +3,8 @@ switches, which are process-wide in C++ before torch 2.15.
 
 With one thread's `skip_guard_eval_unsafe`, another's call runs a stale graph. With its
 `fullgraph=True`, another's runs eagerly after a graph break, and a recompute then saves other
-tensors than its forward. A right result needs neither switch. Now both stay off from the moment
-that a second thread calls compiled code.
+tensors than its forward. A right result needs neither switch. Now `skip_guard_eval_unsafe` and the
+switch behind `fullgraph=True` stay off from the moment that a second thread calls compiled code.
 """
 
 import copy
@@ -26,6 +26,8 @@ BODY
 
 
 class _Callers:
+    """Finds out whether more than one thread calls compiled code, and then turns both off."""
+
     def __init__(self, eval_frame: Any) -> None:
         self.names, self.first, self.several = vars(eval_frame), 0, False
         self.stock = {name: self.names[name] for name in _SETTERS if name in self.names}

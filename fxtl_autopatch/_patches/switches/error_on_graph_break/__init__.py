@@ -1,6 +1,6 @@
 """One thread's `error_on_graph_break` makes the other threads' graph breaks errors.
 
-Now it is a block, which only its thread and that thread's helpers see.
+Now it holds only for the thread that has entered it, and that thread's helpers.
 """
 
 from fxtl_autopatch._patches.switches._block_classes import block_of_class

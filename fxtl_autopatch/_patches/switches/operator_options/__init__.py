@@ -1,7 +1,8 @@
 """Eager calls of flex_attention, cond and their kin in threads change the compiler's options, which
 each assigns and restores.
 
-Overlapping calls leave them set: the recompile limit is gone for good. Now each call has a block.
+Overlapping calls leave them set: the recompile limit is gone for good. Now each call's options hold
+for its own thread alone.
 """
 
 from collections.abc import Iterator

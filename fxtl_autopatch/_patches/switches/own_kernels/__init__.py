@@ -1,7 +1,7 @@
 """A checkpoint's recompute or a compile gets the kernel that another thread has chosen, and so a
 wrong gradient or the wrong graph.
 
-Now each opens a block with its own thread's choice.
+Now a recompute and a compile use the kernels that their own thread has chosen.
 """
 
 from contextlib import AbstractContextManager, nullcontext

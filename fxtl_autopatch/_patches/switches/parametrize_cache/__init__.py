@@ -1,8 +1,9 @@
 """A trainer uses old weights beside another thread's `with parametrize.cached()`, for there is one
 cache.
 
-Shared, it makes another thread's layers keep their weights from before an optimizer step. Now each
-block has its own cache.
+While one thread is inside that block, every thread's layers keep the weights that they had before
+the latest optimizer step. Now each such block has a cache of its own, which other threads do not
+use.
 """
 
 from fxtl_autopatch._context_managers.blocks import isolate_with_generator

@@ -1,8 +1,8 @@
 """One thread's `with torch.compiler.set_stance(...)` applies to all threads.
 
-Shared, one thread's "force_eager" or `skip_guard_eval_unsafe` makes the others run eagerly or
-return stale results. Now a `with` statement or a decorator makes it a block. As a plain call it
-stays process-wide.
+So one thread's "force_eager" or `skip_guard_eval_unsafe` makes the others run eagerly or return
+stale results. Now a stance that is set by `with` or by a decorator holds only for that thread and
+its helpers. As a plain call it stays process-wide.
 """
 
 from fxtl_autopatch._context_managers.calls_or_blocks import make_call_or_block

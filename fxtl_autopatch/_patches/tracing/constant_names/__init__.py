@@ -1,7 +1,7 @@
 """The keys of a traced graph's `state_dict` depend on another thread's trace, for all traces name
 their constants from one set of counters.
 
-Now each thread has its own counters.
+Now each thread numbers the constants of its own graphs.
 """
 
 from collections import defaultdict

@@ -1,6 +1,7 @@
 """`torch.library.get_ctx()` gives a fake kernel the context of another thread's trace.
 
-The kernel then makes its sizes in the wrong shape environment. Now each thread has its own context.
+The kernel then makes its sizes in the wrong shape environment. Now `get_ctx()` gives the context of
+the calling thread's trace.
 """
 
 from fxtl_autopatch._rewrite.common_steps import per_thread

@@ -1,7 +1,8 @@
 """Compiled calls raise "Detected that you are using FX to symbolically trace" while another thread
 traces or compiles.
 
-Every compiled call checks one flag, and every compile sets it. Now each thread has its own flag.
+Every compiled call checks one flag, and every compile sets it. Now only the thread that traces
+counts as tracing.
 """
 
 from fxtl_autopatch._rewrite.common_steps import per_thread

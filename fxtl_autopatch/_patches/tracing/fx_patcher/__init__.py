@@ -3,7 +3,8 @@ names for the whole process.
 
 Other threads' modules get traced into the graph and return Proxies. A compile elsewhere takes the
 replacements away in mid-trace, which silently changes the graph. Overlapping traces leave them in
-for good. Now the patcher's records are swapped for ones that act on the tracing thread alone.
+for good. Now those replacements act in the tracing thread alone. FX keeps a record of each so that
+it can undo it, and this patch puts records of its own in their place.
 """
 
 import functools

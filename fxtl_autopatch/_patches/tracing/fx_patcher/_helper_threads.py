@@ -25,11 +25,13 @@ enrolled = Slot(())  # the values of the threads that are to take part in this t
 
 
 class Trace:
+    """One call of `Tracer.trace`, and the threads that take part in it."""
+
     def __init__(self, tracer: object) -> None:
         self._tracer, self._values = id(tracer), current()
         self._helpers: dict[int, tuple[Values, Values]] = {}  # their values, and how they began
         self._block: Block | None = None
-        self._strangers: dict[int, Values] = {}  # unknown threads that have given it a tensor
+        self._outsiders: dict[int, Values] = {}  # threads, not helpers, that gave it a tensor
         self._attributes: set[str] = set()
         proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
         self.by_user = not isinstance(tracer, getattr(proxy_tensor, "PythonKeyTracer", ()))
@@ -51,14 +53,14 @@ class Trace:
                         del values[key]
 
     def checked(self, graph: Any, root: Any, trace_again: Callable[[], Any]) -> Any:
-        """A stranger's tensor may come from a real parameter, which must not become a constant.
+        """An outsider's tensor may come from a real parameter, which must not become a constant.
         So the trace is repeated, and this time those threads see Proxies for parameters."""
-        if not self._strangers or enrolled.get() or not isinstance(root, torch.nn.Module):
+        if not self._outsiders or enrolled.get() or not isinstance(root, torch.nn.Module):
             return graph
         for name in vars(root).keys() - self._attributes:
             if name.startswith("_tensor_constant"):
                 delattr(root, name)
-        with enrolled.set_to(tuple(self._strangers.values())):
+        with enrolled.set_to(tuple(self._outsiders.values())):
             return trace_again()
 
     def values_for_helper(self) -> Values:
@@ -86,7 +88,7 @@ def note_argument(tracer: object, value: object) -> None:
     if type(value) is torch.Tensor and (trace := _traces.get(id(tracer))):
         values = current()
         if values is not trace._values and id(values) not in trace._helpers:
-            trace._strangers[id(values)] = values
+            trace._outsiders[id(values)] = values
 
 
 def values_of_new_thread(thread: Thread | None) -> Values | None:
@@ -108,7 +110,7 @@ def trace_of(value: object, depth: int = 4) -> Trace | None:
         return _traces.get(id(vars(value).get("tracer")))
     if depth and _traces and issubclass(kind, (tuple, list, dict)):
         container: Any = value
-        # The first few will do, and a bystander should not pay for having long lists.
+        # The first few will do, and another thread should not pay for having long lists.
         items = dict.values(container) if issubclass(kind, dict) else container
         try:
             items = list(islice(items, 32))

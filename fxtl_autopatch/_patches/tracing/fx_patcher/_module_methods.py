@@ -40,6 +40,8 @@ _inside = Local()
 
 
 class Router:
+    """One of the two methods, with its own code and the code that asks for a tracer."""
+
     def __init__(self, name: str, function: FunctionType) -> None:
         self.name, self.function = name, function
         self.plain = FunctionType(function.__code__, function.__globals__)

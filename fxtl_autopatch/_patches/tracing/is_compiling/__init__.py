@@ -1,7 +1,8 @@
 """Eager threads believe that they are being compiled, and libraries branch on that.
 
 Optimizers take their tracing paths on real tensors, and transformers collects hidden states in a
-store that all requests share. Now each thread has its own flags.
+store that all requests share. Now `torch.compiler.is_compiling()` and `is_exporting()` answer for
+the calling thread.
 """
 
 from fxtl_autopatch._rewrite.common_steps import per_thread

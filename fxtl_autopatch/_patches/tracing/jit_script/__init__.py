@@ -1,6 +1,7 @@
 """Models that are scripted side by side fail, and so do later ones.
 
-The second thread finds a TorchScript type whose methods are half compiled. Now threads take turns.
+The second thread finds a TorchScript type whose methods are half compiled. Now threads take turns
+at `torch.jit.script`.
 """
 
 from fxtl_autopatch._rewrite.common_steps import in_turns

@@ -1,7 +1,7 @@
 """Calls of `torch.jit.trace` that overlap lose their submodules, whose names they learn from one
 map.
 
-Now each thread has its own map.
+Now each thread has its own map of submodules.
 """
 
 from fxtl_autopatch._rewrite.common_steps import per_thread

@@ -1,8 +1,8 @@
 """Traces by `make_fx` that overlap give wrong graphs. It keeps the current tracer, its
 decompositions and the operator at hand in globals.
 
-Shared, one thread's graph is decomposed with another's table, and control flow is traced by the
-wrong tracer. Now each thread has its own tracer, decompositions and current operator.
+So one thread's graph is decomposed with another's table, and control flow is traced by the wrong
+tracer. Now each thread has its own tracer, decompositions and current operator.
 """
 
 from fxtl_autopatch._rewrite.edits import surround
