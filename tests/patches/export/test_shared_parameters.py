@@ -731,3 +731,20 @@ def functional_call_hands_its_layer_to_a_server():
     model.forward = ask
     result = torch.func.functional_call(model, {"0.weight": torch.zeros(4, 4)}, ())
     expect(not result.any(), "the server used the model's own weights")
+
+
+@scenarios.as_on_stock()
+def compiled_forward_assigns_a_buffer():
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(1))
+
+        def forward(self, x):
+            self.mean = 0.5 * self.mean + x
+            return x + self.mean
+
+    model = Averaging()
+    compiled = torch.compile(model, backend="eager")
+    results = [compiled(torch.ones(1)).item() for _ in range(3)]
+    return results, model.state_dict()["mean"].item(), "mean" in vars(model)
