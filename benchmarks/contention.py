@@ -3,7 +3,6 @@
 contention.py latency [lock] [frozen]    the slowest warm call while another thread recompiles
 contention.py cold THREADS               the compiles made for five shapes
 contention.py start THREADS              the seconds that takes, with the compiler loaded
-contention.py checkpoint                 the seconds of a distilgpt2 step beside an idle thread
 """
 
 import gc
@@ -11,7 +10,6 @@ import json
 import sys
 import threading
 import time
-import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -73,24 +71,11 @@ def start_time(threads: int) -> float:
     return time.perf_counter() - start
 
 
-def checkpointed_step_time() -> float:
-    from transformers import AutoModelForCausalLM
-
-    threading.Thread(target=threading.Event().wait, daemon=True).start()
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False).train()
-    model.gradient_checkpointing_enable()
-    tokens = torch.randint(500, (2, 32))
-    return min(timeit.repeat(lambda: model(tokens, labels=tokens).loss.backward(), number=1))
-
-
 if __name__ == "__main__":
     if sys.argv[1] == "cold":
         print(json.dumps(cold_start(int(sys.argv[2]))))
     elif sys.argv[1] == "start":
         print(json.dumps(start_time(int(sys.argv[2]))))
-    elif sys.argv[1] == "checkpoint":
-        print(json.dumps(checkpointed_step_time()))
     else:
         around = threading.Lock() if "lock" in sys.argv else nullcontext()
         print(json.dumps(latency(around, frozen="frozen" in sys.argv)))

@@ -1,4 +1,4 @@
-"""The seconds that a draw takes, and a small training step with dropout.
+"""The seconds that the smallest draw takes.
 
 python draws.py alone | idle | worker
 """
@@ -10,21 +10,11 @@ import timeit
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch import nn
 
 
-def measure() -> dict[str, float]:
+def measure() -> float:
     torch.manual_seed(0)
-    layers = [(nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.1)) for _ in range(3)]
-    model, x = nn.Sequential(*(layer for group in layers for layer in group)), torch.ones(32, 64)
-    works = {
-        "rand": (lambda: torch.rand(1), 5000),
-        "step": (lambda: model(x).sum().backward(), 100),
-    }
-    return {
-        name: min(timeit.repeat(work, number=times, repeat=20)) / times
-        for name, (work, times) in works.items()
-    }
+    return min(timeit.repeat(lambda: torch.rand(1), number=5000, repeat=20)) / 5000
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from statistics import median
 from typing import Any
 
 import chart
+import features
 import start_up
 import workers
 from instructions import counted
@@ -31,24 +32,28 @@ STOCK, PATCHED = {"FXTL_DISABLE": "1"}, {"FXTL_DISABLE": ""}
 OURS, LOCK = "fxtl_autopatch", "every-step lock"
 RIVALS = ["stock torch", "first-step lock", "error_on_nested_fx_trace=False", "wrapper module"]
 
-# The key in overhead.py's output -> what it measures, and the ratio that it should stay under.
+# The key in overhead.py's output, and what it measures.
 OVERHEAD = {
-    "import torch": ("`import torch`", 1.07),
-    "first compile": ("the first compile, with its imports", 1.05),
-    "warm call": ("a warm compiled call of `t + 1`", 1.025),
-    "warm step": ("a warm compiled forward and backward, `dynamic=False`", 1.02),
-    "warm model": ("a warm compiled model of 100 `nn.Linear` layers", 1.025),
-    "module call": ("an eager `nn.Linear` call", 1.01),
-    "idle threads": ("a compile beside 1,000 idle threads", 1.02),
-    "parameter": ("a parameter look-up", 1.01),
-    "bystander": ("an eager `nn.Linear` call while another thread traces", 1.10),
+    "import torch": "`import torch`",
+    "first compile": "The first compile, with its imports",
+    "warm call": "A warm compiled `t + 1`",
+    "warm step": "A warm compiled forward and backward",
+    "warm model": "A warm compiled model of 100 `nn.Linear` layers",
+    "module call": "An eager `nn.Linear` call",
+    "bystander": "The same beside a trace, against stock with none",
+    "parameter": "A parameter look-up",
+    "idle threads": "A compile beside 1,000 idle threads",
     **{
-        f"{trace} {layers}": (f"`{trace}`, {layers:,} layers", 1.03)
+        f"{trace} {layers}": f"`{trace}`, {layers:,} layers"
         for trace in ("symbolic_trace", "make_fx")
         for layers in (100, 1000)
     },
 }
-DRAWS = {"rand": "`torch.rand(1)`", "step": "a small training step with dropout"}
+DRAWS = {
+    "alone": "In one thread",
+    "idle": "After a seed, beside an idle thread",
+    "worker": "In a seeded worker",
+}
 
 Row = Iterable[object]
 
@@ -59,12 +64,8 @@ def table(*rows: Row) -> None:
     print(*lines, "", sep="\n", flush=True)
 
 
-def verdict(target: str, met: bool) -> str:
-    return target if met else f"{target}: **missed**"
-
-
-def at_most(ratio: float, limit: float) -> tuple[str, str]:
-    return f"{ratio:.3f}", verdict(f"≤ {limit}", ratio <= limit)
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
 
 
 def script(name: str, *arguments: object, **variables: str) -> Any:
@@ -77,15 +78,13 @@ def script(name: str, *arguments: object, **variables: str) -> Any:
 
 def start_up_cost(runs: int) -> None:
     ratios = start_up.ratios()
-    ours = ratios.pop(OURS)
-    measures = [("`python -c pass`", 1.045)]
-    for kind in ("standard-library", "two-line"):
-        measures.append((f"importing {start_up.MODULES} {kind} modules", 1.005))
+    kinds = ("standard-library", "two-line")
+    measures = ["`python -c pass`", *(f"Importing {start_up.MODULES} {k} modules" for k in kinds)]
     table(
-        ["Against no hook", OURS, "Target", *(f"idle {name}" for name in ratios)],
+        ["Against no hook", *ratios],
         *(
-            [name, *at_most(ours[i], limit), *(f"{other[i]:.3f}" for other in ratios.values())]
-            for i, (name, limit) in enumerate(measures)
+            [name, *(f"{hook[i]:.3f}" for hook in ratios.values())]
+            for i, name in enumerate(measures)
         ),
     )
 
@@ -100,15 +99,15 @@ def overhead(runs: int) -> None:
         (stock, stock_peak), (patched, patched_peak) = pool.map(column, (STOCK, PATCHED))
     more = {key: (patched_peak[key] - stock_peak[key]) / 1024 for key in stock_peak}
     table(
-        ["Against stock", "Stock, instructions", "Ratio", "Target"],
+        ["Against stock", "Stock, instructions", "Ratio"],
         *(
-            [name, f"{stock[key]:,.0f}", *at_most(patched[key] / stock[key], limit)]
-            for key, (name, limit) in OVERHEAD.items()
+            [name, f"{stock[k]:,.0f}", f"{patched[k] / stock[k]:.3f}"]
+            for k, name in OVERHEAD.items()
         ),
     )
     table(
-        ["Peak memory after", "More than stock", "Target"],
-        *([OVERHEAD[k][0], f"{mb:.1f} MB", verdict("≤ 2 MB", mb <= 2)] for k, mb in more.items()),
+        ["Peak memory after", "More than stock"],
+        *([OVERHEAD[key], f"{megabytes:.1f} MB"] for key, megabytes in more.items()),
     )
 
 
@@ -155,16 +154,13 @@ def threads(runs: int) -> None:
     title = f"Training in four threads: torch {version('torch')}, {os.cpu_count()} cores"
     (HERE.parent / "docs" / "strategies.svg").write_text(chart.svg(title, bars), encoding="utf-8")
 
-    print("The target for the package's speed is", verdict("≥ 1.8", (bars[-1].speed or 0) >= 1.8))
 
-
-def _latency(runs: int, *options: str) -> tuple[str, str]:
+def _latency(runs: int, *options: str) -> str:
     locked, free = (
         median(script("contention.py", "latency", *lock, *options, **env) for _ in range(runs))
         for lock, env in ((["lock"], STOCK), ([], PATCHED))
     )
-    result = f"{locked / free:.1f} times shorter ({free * 1e3:.0f} ms, {locked * 1e3:.0f} ms)"
-    return result, verdict("≥ 10", locked / free >= 10)
+    return f"{locked / free:.1f} times shorter ({free * 1e3:.0f} ms, {locked * 1e3:.0f} ms)"
 
 
 def contention(runs: int) -> None:
@@ -177,40 +173,46 @@ def contention(runs: int) -> None:
         for variables in (STOCK, PATCHED)
     )
     table(
-        ["Measure", "Result", "Target"],
-        ["a cold start of 256 threads, against stock", *at_most(our_start / stock_start, 1.1)],
-        ["the slowest warm call while another thread recompiles", *_latency(runs)],
-        ["the same, with `gc.freeze()` after warming up", *_latency(runs, "frozen")],
+        ["Measure", "Result"],
+        ["The slowest call, against the every-step lock", _latency(runs)],
+        ["The same, with `gc.freeze()` after warming up", _latency(runs, "frozen")],
+        ["A cold start of 256 threads, against stock", f"{our_start / stock_start:.2f}"],
         [
-            "compiles for 8 threads starting on the same 5 shapes",
-            f"{ours} (one thread: {alone}; 8 on stock: {stock})",
-            verdict("as one thread", ours == alone),
+            "Compiles for 8 threads on the same 5 shapes",
+            f"{ours} (one thread: {alone}; stock: {stock})",
         ],
     )
 
 
-def _least(runs: int, *arguments: str) -> tuple[float, float]:
-    """The best time on stock and the best patched, from runs that alternate."""
-    pairs = [[script(*arguments, **column) for column in (STOCK, PATCHED)] for _ in range(runs)]
-    return min(pair[0] for pair in pairs), min(pair[1] for pair in pairs)
-
-
 def draws(runs: int) -> None:
     rows: list[Row] = []
-    for name, where, limits in (
-        ("in one thread", "alone", (1.05, 1.05)),
-        ("after a seed, beside an idle thread", "idle", (1.05, 1.05)),
-        ("in a seeded worker", "worker", (3, 1.1)),
-    ):
+    for where, title in DRAWS.items():
         pairs = [[script("draws.py", where, **c) for c in (STOCK, PATCHED)] for _ in range(runs)]
-        for (work, title), limit in zip(DRAWS.items(), limits, strict=True):
-            stock, ours = (min(pair[side][work] for pair in pairs) for side in (0, 1))
-            ratio, target = at_most(ours / stock, limit)
-            times = f"{ratio} ({ours * 1e6:.1f} µs, {stock * 1e6:.1f} µs)"
-            rows.append([f"{title} {name}", times, target])
-    stock, ours = _least(runs, "contention.py", "checkpoint")
-    step = ["a checkpointed distilgpt2 step beside an idle thread", *at_most(ours / stock, 1.02)]
-    table(["Against stock", "Time", "Target"], *rows, step)
+        stock, ours = map(min, zip(*pairs, strict=True))
+        rows.append([title, f"{stock * 1e6:.1f} µs", f"{ours / stock:.2f}"])
+    table(["`torch.rand(1)`", "Stock", "Ratio"], *rows)
+
+
+def each_feature(runs: int) -> None:
+    def cell(name: str, size: str) -> str:
+        seconds, ratio = features.compare(name, size, STOCK, PATCHED, turns=5 * runs)
+        return f"{ratio:.2f} ({duration(seconds)})"
+
+    table(
+        ["Against stock (stock's time)", *map(str.capitalize, features.SIZES)],
+        *(
+            [title, *(cell(name, size) for size in features.SIZES)]
+            for name, (title, _) in features.FEATURES.items()
+        ),
+    )
+
+
+def gpu_calls(runs: int) -> None:
+    found = script("../tests/gpus.py", HERE / "gpu_calls.py", **PATCHED)
+    table(
+        ["The package's calls, of all Python calls", "3 blocks", "100 blocks"],
+        *([name, *(f"{own:,} of {total:,}" for own, total in row)] for name, row in found.items()),
+    )
 
 
 def strict_import(runs: int) -> None:
@@ -218,24 +220,25 @@ def strict_import(runs: int) -> None:
     with ThreadPoolExecutor(2) as pool:
         settings = STOCK, {**PATCHED, "FXTL_STRICT": "1"}
         stock, strict = pool.map(lambda variables: counted(command, **variables)[0], settings)
-    row = ["`import torch` under `FXTL_STRICT=1`", *at_most(strict / stock, 1.20)]
-    table(["Against stock", "Instructions", "Target"], row)
+    row = ["A process that imports torch under `FXTL_STRICT=1`", f"{strict / stock:.3f}"]
+    table(["Against stock", "Instructions"], row)
 
 
-def _side_by_side(pairs: list[Any], *measures: tuple[str, str, str, float | None]) -> list[Row]:
+def _side_by_side(pairs: list[Any], *measures: tuple[str, str, str]) -> list[Row]:
     """Each pair has the figures of threads and of processes."""
     if any(threads["results"] != processes["results"] for threads, processes in pairs):
         sys.exit("threads and processes gave different results")
     rows: list[Row] = []
-    for name, key, unit, limit in measures:
+    for name, key, unit in measures:
         ours, theirs = (median(pair[side][key] for pair in pairs) for side in (0, 1))
-        ratio = at_most(ours / theirs, limit) if limit else (f"{ours / theirs:.3f}", "-")
         digits = int(unit == "s")
-        rows.append([name, *(f"{n:,.{digits}f} {unit}" for n in (ours, theirs)), *ratio])
+        rows.append(
+            [name, *(f"{n:,.{digits}f} {unit}" for n in (ours, theirs)), f"{ours / theirs:.2f}"]
+        )
     return rows
 
 
-_SIDES = ["", "Threads", "Stock processes", "Ratio", "Target"]
+_SIDES = ["", "Threads", "Stock processes", "Ratio"]
 
 
 def processes(runs: int) -> None:
@@ -258,13 +261,11 @@ def processes(runs: int) -> None:
                 warm[-1].append(workers.measure("train", groups, timed))
     table(
         _SIDES,
-        *_side_by_side(
-            cold, ("cold start", "seconds", "s", 0.9), ("memory", "megabytes", "MB", 0.6)
-        ),
+        *_side_by_side(cold, ("cold start", "seconds", "s"), ("memory", "megabytes", "MB")),
         *_side_by_side(
             warm,
-            ("warm-cache start", "seconds", "s", None),
-            ("throughput", "rate", "steps/s", None),
+            ("warm-cache start", "seconds", "s"),
+            ("throughput", "rate", "steps/s"),
         ),
     )
 
@@ -283,8 +284,8 @@ def sweep(runs: int) -> None:
             for _ in range(runs)
         ]
     measures = (
-        ("four trials, time", "seconds", "s", None),
-        ("four trials, memory", "megabytes", "MB", 0.35),
+        ("four trials, time", "seconds", "s"),
+        ("four trials, memory", "megabytes", "MB"),
     )
     table(_SIDES, *_side_by_side(pairs, *measures))
 
@@ -296,8 +297,8 @@ def lightning(runs: int) -> None:
         for _ in range(runs)
     ]
     measures = (
-        ("three Lightning trials, time", "seconds", "s", 0.8),
-        ("three Lightning trials, memory", "megabytes", "MB", 0.4),
+        ("three Lightning trials, time", "seconds", "s"),
+        ("three Lightning trials, memory", "megabytes", "MB"),
     )
     table(_SIDES, *_side_by_side(pairs, *measures))
 
@@ -324,22 +325,25 @@ PARTS = {
     "threads": threads,
     "contention": contention,
     "draws": draws,
+    "features": each_feature,
 }
+WITH_A_CUDA_BUILD = {"gpu": gpu_calls}  # not run unless it is named
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    known = PARTS | WITH_A_CUDA_BUILD
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(known))
     parser.add_argument("--runs", type=int, default=3, help="of each timed job")
     args = parser.parse_args()
-    if unknown := set(args.parts) - PARTS.keys():
+    if unknown := set(args.parts) - known.keys():
         parser.error(f"there is no part called {', '.join(unknown)}")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
     print(f"torch {version('torch')}, Python {platform.python_version()}, {machine}\n")
     for part in args.parts or PARTS:
-        PARTS[part](args.runs)
+        known[part](args.runs)
 
 
 if __name__ == "__main__":

@@ -44,9 +44,10 @@ def guarding_attribute(manager: Any, value: Any) -> Any:
 def is_plain_attribute(variable: Any, name: str) -> bool:
     """Whether the traced object is a module, and this attribute just an entry of its dict."""
     module = variable.value
+    kind: Any = type(module)
     if not isinstance(module, torch.nn.Module):
         return False
-    if not variable.needs_slow_setattr() and type(module).__setattr__ is not object.__setattr__:
+    if not variable.needs_slow_setattr() and kind.__setattr__ is not object.__setattr__:
         return False  # torch 2.4 leaves it to `Module.__setattr__`, which may register a buffer
     return not _has_own_hook(module) and not _dicts.is_managed(module, name)
 
