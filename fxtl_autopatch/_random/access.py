@@ -113,24 +113,24 @@ def _before_draw(owner: Job, stream: Stream, generator: Any, kind: object) -> An
     return generator
 
 
-def _read(key: Key, action: Callable[[Job, Stream, Any], Any]) -> Any:
+def _read(owner: Job, key: Key, action: Callable[[Job, Stream, Any], Any]) -> Any:
     def observed(generator: Any) -> Any:
         for observer in owner.observers:
             observer.before_read(stream, generator)
         return action(owner, stream, generator)
 
-    stream = stream_of(owner := holder(), key)
+    stream = stream_of(owner, key)
     return stream.use(observed)
 
 
 def initial_seed(key: Key) -> int:
-    return _read(key, lambda owner, stream, generator: generator.initial_seed())  # type: ignore[no-any-return]
+    return _read(holder(), key, lambda owner, stream, generator: generator.initial_seed())  # type: ignore[no-any-return]
 
 
 def get_state(key: Key) -> Any:
-    mark = _read(key, marks.Mark)
+    mark = _read(owner := holder(), key, marks.Mark)
     mark.tensor = weakref.ref(state := mark.generator.get_state())
-    marks.remember(holder(), mark)
+    marks.remember(owner, mark)
     return state
 
 
@@ -149,25 +149,25 @@ def routes_writes(keys: Iterable[Key]) -> bool:
     return kernels.is_routing and seeds_start_streams
 
 
-def adopt(streams: dict[Key, Any]) -> None:
-    """Make these this thread's own streams."""
-    owner = holder() if seeds_start_streams else MAIN
+def adopt(owner: Job, streams: dict[Key, Any]) -> None:
+    """Make these the streams of this job or scope."""
+    owner = owner if seeds_start_streams else MAIN
     give(owner.streams, streams)
     turns.note_streams(owner)
 
 
-def seed(key: Key, start: Action, *, observed: bool = True) -> Stream:
-    """Give this thread a new stream."""
-    owner, stream = holder(), Stream(key, start)
+def seed(owner: Job, key: Key, start: Action, *, observed: bool = True) -> Stream:
+    """Give this thread's job or scope a new stream."""
+    stream = Stream(key, start)
     stream.copy()  # which raises torch's own error for a bad seed or state
     for function in after_seeding:
         function(stream)
-    adopt({key: stream})
+    adopt(owner, {key: stream})
     for mark in marks.marks_of(owner, key):
         mark.seeded_since.add(stream)
     for observer in owner.observers if observed else ():
         observer.after_write(stream)
-    load(key)
+    load(key, owner)
     return stream
 
 
@@ -178,17 +178,17 @@ def write(key: Key, method: str, value: Any) -> Stream:
         (stream := find(owner, key)).use(start)
         return stream
     if (storage := tapes.storage_of(value)) is None:
-        return seed(key, start)
+        return seed(owner, key, start)
     tape = tapes.by_saved_state.get(storage)
     if tape is not None and type(owner) is SeedScope:  # a recompute begins
         if not any(getattr(each, "tape", None) is tape for each in owner.observers):
             own = [m for m in owner.observers if type(m) is marks.Mark]
             owner.observers = (tapes.Player(tape), *own)
-        stream = seed(key, start, observed=False)
+        stream = seed(owner, key, start, observed=False)
     elif mark := marks.mark_for(owner, key, value):
         return mark.restore(owner)
     else:
-        stream = seed(key, start)
+        stream = seed(owner, key, start)
     stream.is_from_a_state = True
     return stream
 

@@ -44,9 +44,10 @@ class Stream:
 
     def copy(self) -> Any:
         """The generator that keeps its state, or None while torch's own does. Needs `lock`."""
-        real = device(self.key).real  # at a GPU's first use, this may find the stream in there
+        # At a GPU's first use, `device` may find that torch has started this stream there.
+        place = device(self.key) if self._start is not None else ON_CPU
         if (start := self._start) is not None:
-            start(generator := torch.Generator() if self.key == CPU else real.clone_state())
+            start(generator := torch.Generator() if self.key == CPU else place.real.clone_state())
             self.generator, self._start = generator, None
         return self.generator
 

@@ -26,8 +26,8 @@ class SeedScope(Job):
     """
 
     def __init__(self) -> None:
-        super().__init__(None, outer := holder(), current_job().number)
-        self.observers, self.job = outer.observers, current_job()
+        super().__init__(None, outer := holder(), (job := current_job()).number)
+        self.observers, self.job = outer.observers, job
 
     def begin(self) -> None:
         local.values[SEED_SCOPE] = self
@@ -147,15 +147,17 @@ def give(streams: Streams, new: Streams) -> None:
             streams.pop(key, None)
 
 
-def load(key: Key) -> None:
+def load(key: Key, owner: Job | None = None) -> None:
     """Put this thread's stream into torch's generator, for the draws that no kernel sees. A GPU on
-    which another thread is drawing is left alone: `torch.manual_seed` visits every GPU."""
+    which another thread is drawing is left alone: `torch.manual_seed` visits every GPU.
+
+    A caller that has `holder()` passes it as `owner`, for it is slow in autograd's threads."""
 
     def unless_in_use() -> None:
         if (job := place.other_user()) is None or find(place.users.get(job, job), key) is stream:
             place.hold(stream)
 
-    place, stream = device(key), find(holder(), key)
+    place, stream = device(key), find(owner or holder(), key)
     if place.held is stream or place.is_busy or stream.stays_out:
         return
     if key == CPU or not torch.cuda.is_current_stream_capturing():

@@ -97,7 +97,7 @@ class Mark(Observer):
                 reader.streams[key] = Repeat(key, self._longest, lasting(self.entry), self._read_at)
             for observer in reader.observers:
                 observer.after_write(find(reader, key), met=True)
-        load(key)
+        load(key, reader)
         return find(reader, key)
 
 

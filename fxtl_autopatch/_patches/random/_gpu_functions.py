@@ -61,7 +61,7 @@ def _queued(stock: Callback, key: Key, start: Callable[[Any], Any]) -> Callback:
     """Torch leaves the call to whichever thread starts CUDA, and keeps only the latest seeds."""
     streams = {key: PerGpu(lambda _: start) if key == EVERY_GPU else Stream(key, start)}
     owner = holder()
-    access.adopt(streams)
+    access.adopt(owner, streams)
 
     def write() -> None:
         if gpus := gpus_started():  # another thread has started CUDA, and may have drawn already
@@ -125,7 +125,7 @@ def _set_all(stock: Callable[[Any, int], None], states: Any) -> None:
         elif index in put_back or index not in others:
             stock(state, index)
         elif gpus_started():
-            _share(access.seed(index, methodcaller("set_state", state)))
+            _share(access.seed(owner, index, methodcaller("set_state", state)))
             load(index)
         else:
             stock(state, index)

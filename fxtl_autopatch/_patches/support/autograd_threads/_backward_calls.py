@@ -91,7 +91,6 @@ def _current() -> BackwardCall | None:
 
 def values_of_task(thread: Thread | None) -> Values | None:
     """For a thread of the engine's: its copy of the values of the thread that called backward."""
-    if thread is not None:
+    if thread is not None or (call := _current()) is None:
         return None
-    call = _current()
-    return None if call is None else call.values_here()
+    return call.helpers.get(get_ident()) or call.values_here()
