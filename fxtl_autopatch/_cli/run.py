@@ -47,6 +47,7 @@ def _run_in_this_process(arguments: list[str]) -> None:
     own_folders = 0 if sys.flags.isolated or getattr(sys.flags, "safe_path", False) else 1
     if name == "-m":
         name, *arguments = arguments[1:]
+        sys.path[:own_folders] = [os.getcwd()] * own_folders
         spec = find_spec(name)
         spec = find_spec(f"{name}.__main__") if spec and spec.submodule_search_locations else spec
         arguments.insert(0, str(spec and spec.origin))

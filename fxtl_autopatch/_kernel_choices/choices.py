@@ -34,7 +34,9 @@ def _getter_name(setter: str) -> str:
 
 
 def _read(key: Key) -> Any:
-    return getattr(torch._C, _getter_name(key[0]))(*key[1:])
+    # From torch 2.16, a backend's own precision can be told from one that it merely inherits.
+    is_raw = key[-1] == "all" and hasattr(torch.backends, "_get_fp32_precision_state")
+    return getattr(torch._C, _getter_name(key[0]))(*key[1:], **{"raw": True} if is_raw else {})
 
 
 class _Claim:

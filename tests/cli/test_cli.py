@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import zipapp
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -229,6 +230,14 @@ def test_run_in_this_process_gives_a_script_what_python_does(tmp_path, flag):
     (tmp_path / "job.py").symlink_to("real/job.py")
     through_run = run(sys.executable, flag, "-m", "fxtl_autopatch", "run", "job.py", cwd=tmp_path)
     assert through_run.stdout == run(sys.executable, flag, "job.py", cwd=tmp_path).stdout
+
+
+def test_run_in_this_process_finds_a_module_in_the_current_folder(tmp_path):
+    (tmp_path / "job.py").write_text("print(__name__)")
+    command = Path(sys.executable).with_name("fxtl-autopatch")
+    assert (
+        run(sys.executable, "-E", command, "run", "-m", "job", cwd=tmp_path).stdout == "__main__\n"
+    )
 
 
 def test_run_keeps_the_users_sitecustomize(no_pth, tmp_path):

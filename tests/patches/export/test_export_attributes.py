@@ -110,7 +110,7 @@ class Skips(nn.Module):
 @scenarios.harmless()
 def export_sees_one_list_in_two_places():
     busy_thread()
-    for strict in (False, True):
+    for strict in (False, True) if torch.__version__ >= "2.5" else (True,):  # as on stock
         found = torch.export.export(Skips(), (X,), strict=strict).module()(X)
         expect(same(found, X * 11), f"the graph lacks what the child stored, with {strict=}")
 

@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 import weakref
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
@@ -165,3 +166,15 @@ def done_callback_reads_the_future_before_its_waiter():
     wait(logged)
     future.result(TIMEOUT)
     return torch.initial_seed(), torch.get_default_dtype()
+
+
+@scenarios.harmless()
+def task_has_ended_before_it_is_awaited():
+    async def awaiting():
+        future = ThreadPoolExecutor(1).submit(torch.manual_seed, 7)
+        futures.wait([future], TIMEOUT)
+        await asyncio.wrap_future(future)
+        return draw()
+
+    torch.manual_seed(0)
+    expect([asyncio.run(awaiting())] == from_seed(7, 1), "an awaited seed was lost")

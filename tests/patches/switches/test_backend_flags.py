@@ -5,7 +5,7 @@ import warnings
 import torch
 
 from fxtl_autopatch._races import work
-from fxtl_autopatch._races.harness import Gate, crossed, during, expect, need
+from fxtl_autopatch._races.harness import Gate, Worker, crossed, during, expect, need
 from fxtl_autopatch._races.work import inside
 from patches.scenarios import Scenarios
 
@@ -41,3 +41,15 @@ def overlapping_precision_blocks():
 def export_beside_a_flags_block():
     crossed(inside(torch.backends.mkldnn.flags), work.export)
     expect(torch.backends.mkldnn.enabled, "oneDNN stayed off")
+
+
+@scenarios.as_on_stock()
+def helpers_block_inside_a_block_of_lower_precision():
+    def in_a_block():
+        with torch.backends.mkldnn.flags(allow_tf32=None):
+            pass
+
+    need(torch.backends, "fp32_precision")
+    with torch.backends.flags(fp32_precision="tf32"):
+        Worker(in_a_block).result()
+    return torch.backends.mkldnn.fp32_precision

@@ -430,4 +430,7 @@ def the_latest_dtype_holds_after_a_late_wait():
         for task in order([finished(torch.float64), finished(torch.bfloat16)]):
             task.result(TIMEOUT)
         found.append(torch.ones(1).dtype)
-    return found
+    torch.set_default_dtype(torch.float32)
+    for task in [finished(torch.float64), finished(torch.float32)]:
+        task.result(TIMEOUT)
+    return found, torch.ones(1).dtype

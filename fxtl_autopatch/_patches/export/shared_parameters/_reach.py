@@ -72,12 +72,11 @@ def is_leaf(value: object) -> bool:
 
 def copy_of(value: Any, copies: dict[int, Any]) -> Any:
     """Copy nested containers, and nothing else. One that is in two places gets one copy."""
-    if is_leaf(value):
-        return value
     if id(value) not in copies:
         copies[id(value)] = copy = value.copy()
-        for key in list(copy) if isinstance(copy, dict) else range(len(copy)):
-            copy[key] = copy_of(copy[key], copies)
+        for key, item in list(copy.items() if isinstance(copy, dict) else enumerate(copy)):
+            if not is_leaf(item):
+                copy[key] = copy_of(item, copies)
     return copies[id(value)]
 
 

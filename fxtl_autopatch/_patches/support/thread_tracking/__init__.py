@@ -178,7 +178,10 @@ def _wrap_future(stock: Method, /, future: Any, *args: Any, **kwargs: Any) -> An
     """From Python 3.15, asyncio takes a pool's result without calling `Future.result`."""
     awaitable = stock(future, *args, **kwargs)
     if (submission := _safely(getattr, future, _SUBMISSION, None)) is not None:
-        awaitable.add_done_callback(lambda _: submission.taken())
+        if awaitable.done():  # `await` will then go on at once, before any callback has run
+            submission.taken()
+        else:
+            awaitable.add_done_callback(lambda _: submission.taken())
     return awaitable
 
 

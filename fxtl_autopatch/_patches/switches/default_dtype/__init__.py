@@ -53,7 +53,7 @@ _claims: "WeakKeyDictionary[threading.Thread, _Claim]" = WeakKeyDictionary()
 _outside: Any = None  # the process's dtype once every scope has ended
 
 
-def _drop_ended_claims() -> None:
+def _drop_ended_claims(caller: Job, dtype: Any) -> None:
     """A job that has ended has no claim, and a later call replaces its dtype, as on stock. That
     goes for the later tasks of its worker too."""
     global _outside
@@ -62,6 +62,8 @@ def _drop_ended_claims() -> None:
         if claim.job.has_ended() and (claim.job.is_task or has_stopped(thread)):
             if claim.imitation is not None and (imitation := claim.imitation()) is not None:
                 imitation.dtype = None
+            if claim.dtype != dtype and claim.job.parent in [*caller.lineage()]:
+                claim.job.imitated_dtype = None  # so that a late wait does not bring it back
             if _claims.get(thread) is claim:
                 _claims.pop(thread, None)
                 _outside = claim.dtype if claim.is_real else _outside  # it was meant for good
@@ -78,7 +80,7 @@ def _by_user(dtype: Any) -> Any:
     if job.thread is None or _library_scope.get() is not None:
         return _by_torch(dtype)
     job.set_dtype_at = Clock.tick()
-    _drop_ended_claims()
+    _drop_ended_claims(job, dtype)
     if imitated() is not None and job.thread not in _claims:  # it works inside another's scope
         job.first_dtype = job.first_dtype or seen()
         job.imitated_dtype = None if dtype == job.first_dtype else dtype
