@@ -24,7 +24,8 @@ from typing import Any, NamedTuple
 
 Work = Callable[[], object]
 Timer = Callable[[], float]  # gives the seconds of one call
-_SLICE = 0.1  # seconds for which one side runs before the other has its turn
+_SLICE = 0.02  # seconds for which one side runs before the other has its turn
+_FEWEST_TURNS = 5
 
 
 class Size(NamedTuple):
@@ -205,6 +206,7 @@ def tokenizer(size: Size) -> Timer:
     import tokenizers
     import transformers
 
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its own threads make the time vary
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "word": 1}, unk_token="?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     fast = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?")
@@ -223,7 +225,7 @@ def submit(size: Size) -> Timer:
     return timer(lambda: pool.submit(model, x).result())
 
 
-def compare(name: str, size: str, *sides: dict[str, str], turns: int) -> tuple[float, float]:
+def compare(name: str, size: str, *sides: dict[str, str], seconds: float) -> tuple[float, float]:
     """The first side's median time, and the median of the second's time over the first's. They take
     short turns, so that a drift in the machine's speed falls on both."""
     command, pipe = [sys.executable, __file__, name, size], subprocess.PIPE
@@ -234,7 +236,10 @@ def compare(name: str, size: str, *sides: dict[str, str], turns: int) -> tuple[f
         return float(process.stdout.readline())
 
     with run(env=os.environ | sides[0]) as first, run(env=os.environ | sides[1]) as second:
-        _, *times = [(turn(first), turn(second)) for _ in range(turns + 1)]
+        turn(first), turn(second)
+        times, end = [], time.monotonic() + seconds
+        while len(times) < _FEWEST_TURNS or time.monotonic() < end:
+            times.append((turn(first), turn(second)))
     return median(one for one, _ in times), median(other / one for one, other in times)
 
 

@@ -195,7 +195,7 @@ def draws(runs: int) -> None:
 
 def each_feature(runs: int) -> None:
     def cell(name: str, size: str) -> str:
-        seconds, ratio = features.compare(name, size, STOCK, PATCHED, turns=5 * runs)
+        seconds, ratio = features.compare(name, size, STOCK, PATCHED, seconds=1.5 * runs)
         return f"{ratio:.2f} ({duration(seconds)})"
 
     table(
