@@ -9,7 +9,7 @@ _HEAD = """\
 
 | Mark | Meaning |
 |---|---|
-| needed | The race fails on that stock PyTorch, and is clean with the package. |
+| needed | That stock PyTorch has the fault, and the package cures it. |
 | on | It mends a fault that the other patches would bring in. |
 | - | Not needed: this torch or Python lacks the fault, or the feature. |
 | not run | The race needs something that this environment lacks. |

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, run
+from helpers import ROOT, TORCH, python, run
 
 from fxtl_autopatch._patches import PATCHES
 
@@ -14,6 +14,13 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL)).splitlines()
 TEST_COMMAND = "python3 .ci/matrix.py 2.13"
+
+
+def test_the_readmes_script_fails_on_stock_and_passes_patched():
+    (script,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    assert python(script).stdout == "torch.Size([4])\n"
+    error = "Detected that you are using FX" if TORCH < (2, 14) else "not installed as a submodule"
+    assert error in python(script, status=1, FXTL_DISABLE=1).stderr and error in README
 
 
 @pytest.mark.once
@@ -34,9 +41,10 @@ def test_readme_commands(new_venv, libraries, checkout):
     assert re.search(r"\n\d\d faults on stock PyTorch, 0 patched.\n$", check)
     assert max(map(len, check.splitlines())) < 80
     shown = README[README.index("PATCH  ") :].partition("```")[0]
-    names = [[line.split()[:1] for line in text.splitlines()] for text in (shown, check)]
-    assert names[0] == names[1][: len(names[0])]
-    assert [name for name, p in PATCHES.items() if not p.opt_in and [name] not in names[1]] == []
+    rows = [{tuple(line.split()[:3]) for line in text.splitlines()} for text in (shown, check)]
+    assert {row for row in rows[0] if "FAULT" in row} & rows[1] == {("fx_patcher", "FAULT", "ok")}
+    names = [line.split()[:1] for line in check.splitlines()]
+    assert [name for name, p in PATCHES.items() if not p.opt_in and [name] not in names] == []
 
 
 def test_ci_runs_the_readmes_test_command_and_the_long_tests():
