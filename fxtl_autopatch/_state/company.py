@@ -73,11 +73,12 @@ def runs_beside(other: Job) -> bool:
 
 def overlaps(other: Job) -> bool:
     """Whether that job runs beside this one, and has used torch since it handed this work over."""
+    if not runs_beside(other):
+        return False
     lineage = list(current_job().lineage())
-    is_quiet = (
-        other in lineage[1:] and other.used_torch_at < lineage[lineage.index(other) - 1].number
-    )
-    return not is_quiet and runs_beside(other)
+    if other not in lineage[1:]:
+        return True
+    return other.used_torch_at >= lineage[lineage.index(other) - 1].number
 
 
 def others_use_torch() -> bool:
