@@ -5,6 +5,7 @@ would trip `fullgraph=True` and the `fail_on_recompile` stance.
 """
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,14 +14,13 @@ from typing import Any
 from .._rewrite.functions import nested_code, reachable_functions
 from .._state.callers import programs
 
-_HOME = os.path.dirname(os.path.dirname(__file__))
+_HOME = os.path.dirname(os.path.dirname(__file__)).replace(os.sep, "/")
 # Not `_races`, whose functions are there to be compiled.
-_FOLDERS = ["_compiler", "_context_managers", "_kernel_choices", "_random"]
-_FOLDERS += ["_rewrite", "_runtime", "_state"]
-_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in (*_FOLDERS, "_patches"))
+_FOLDERS = "_compiler _context_managers _kernel_choices _patches _random _rewrite _runtime _state"
+_PREFIXES = tuple(f"fxtl_autopatch.{folder}" for folder in _FOLDERS.split())
 # Dynamo traces a patch's `traced.py` as part of a caller, but does not compile it by itself. Its
 # `race.py` is there to be compiled.
-_LEFT_TO_DYNAMO = ("traced.py", "race.py")
+_FILES = rf"{re.escape(_HOME)}/(?:{_FOLDERS.replace(' ', '|')})/(?!.*/(?:traced|race)\.py$)"
 
 _hidden: set[str] = set()
 
@@ -46,11 +46,9 @@ def hide_package() -> None:
     api, rules = _eval_frame(), sys.modules.get("torch._dynamo.trace_rules")
     if api is None or rules is None:
         return
-    if "rules" not in _hidden and hasattr(rules, "_recompile_re") and "SKIP_DIRS" in vars(rules):
+    if "rules" not in _hidden and {"_recompile_re", "SKIP_DIRS_RE"} <= vars(rules).keys():
         _hidden.add("rules")
-        rules.SKIP_DIRS.extend(os.path.join(_HOME, folder, "") for folder in _FOLDERS)
-        rules.SKIP_DIRS.extend(_paths_in_patches())
-        rules._recompile_re()
+        _skip_our_files(rules)
     skip = _skipper(api)
     # This runs after each patched import, over thousands of names, and `in` is the quicker test.
     loaded = [name for name in list(sys.modules) if "fxtl" in name and name.startswith(_PREFIXES)]
@@ -63,15 +61,17 @@ def hide_package() -> None:
                     skip(code)
 
 
-def _paths_in_patches() -> set[str]:
-    """Dynamo skips any path that begins with one that it is given, and knows no exceptions. So it
-    is given the files of the patches, with one entry for all in a folder that begin with "_"."""
-    return {
-        os.path.join(folder, "_" if name.startswith("_") else name)
-        for folder, _, names in os.walk(os.path.join(_HOME, "_patches"))
-        for name in names
-        if name.endswith(".py") and name not in _LEFT_TO_DYNAMO
-    }
+def _skip_our_files(rules: Any) -> None:
+    """Dynamo's list of skipped paths knows no exceptions, so this adds to the pattern that it makes
+    from that list, now and whenever it makes it again."""
+    stock = rules._recompile_re
+
+    def recompile_re() -> None:
+        stock()
+        rules.SKIP_DIRS_RE = re.compile(f"{_FILES}|{rules.SKIP_DIRS_RE.pattern}")
+
+    rules._recompile_re = recompile_re
+    recompile_re()
 
 
 def _skipper(api: Any) -> Callable[[object], object]:

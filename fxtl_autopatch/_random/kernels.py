@@ -67,10 +67,11 @@ def _draws(name: str, schema: str) -> bool:
     attention's seed, as its backward is, only repeats a draw."""
     if "Generator? generator" in schema:
         return True
+    if " dropout_p" not in schema or not _C._has_cuda:
+        return bool(_C._has_cuda and name == "aten::native_dropout")
     arguments, _, results = schema.partition(" -> ")
     is_given_a_seed = re.search(r" (philox_seed|rng_state|seed)\b", arguments)
-    is_attention = " dropout_p" in arguments and "Tensor" in results and not is_given_a_seed
-    return bool(_C._has_cuda and (is_attention or name == "aten::native_dropout"))
+    return " dropout_p" in arguments and "Tensor" in results and not is_given_a_seed
 
 
 def _operators_without_our_kernel() -> list[Any]:

@@ -12,35 +12,13 @@ It must not want an expression that one of them can bypass, nor bring back what 
 
 import ast
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any
 
 from .._errors import Unfamiliar
 from .recompile import Definition, Edit
-from .source import Source, parse
-
-
-def children(node: ast.AST, lines: Sequence[int] | None) -> list[ast.AST]:
-    """The children of `node`, or just those that could reach one of these (sorted) lines."""
-    found = []
-    for field in node._fields:
-        value = getattr(node, field, None)
-        for child in value if type(value) is list else (value,):
-            if not isinstance(child, ast.AST) or not child._fields:
-                continue
-            if lines is None:
-                found.append(child)
-                continue
-            facts = vars(child)
-            # The lines of a template say nothing, and a definition's leave out its decorators.
-            if "lineno" in facts and "made" not in facts and not facts.get("decorator_list"):
-                index = bisect_left(lines, facts["lineno"])
-                if index == len(lines) or lines[index] > facts["end_lineno"]:
-                    continue
-            found.append(child)
-    return found
+from .source import Source, children, parse
 
 
 def _statements(node: ast.AST) -> list[Any]:
@@ -111,7 +89,7 @@ def replace_nodes(
     span = range(definition.lineno, (definition.end_lineno or 0) + 1)
     lines: list[int] | None = None  # the source cannot say where a template's words are
     if not any(word in vars(definition)["templates"] for word in words):
-        lines = [n for n in span if any(word in source.lines[n - 1] for word in words)]
+        lines = sorted({n for word in words for n in span if word in source.lines[n - 1]})
     # A template that has BODY twice has the same statements in both places.
     visited, once = set(), cache(replacement)
 
@@ -137,8 +115,10 @@ def _replace(
     trees: list[ast.AST] = [parse(pattern).body[0] for pattern in patterns]
     trees = [vars(tree)["value"] for tree in trees] if expressions else trees
 
+    kinds = set(map(type, trees))
+
     def is_wanted(node: ast.AST) -> bool:
-        return any(_matches(tree, node) for tree in trees)
+        return type(node) in kinds and any(_matches(tree, node) for tree in trees)
 
     apply = partial(replace_nodes, words=words, is_wanted=is_wanted, replacement=replacement)
     if expressions and ("HERE" not in template or " else " in template):

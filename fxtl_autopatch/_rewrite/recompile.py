@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 
 from .._errors import Unfamiliar
 from .functions import nested_code
-from .source import Source, last_line, parse
+from .source import Source, children, last_line, parse
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -62,7 +62,10 @@ def _make(edit: Edit, definition: Definition, source: Source) -> int:
 
 @functools.cache
 def _nodes_of(template: str) -> list[ast.AST]:
-    return list(ast.walk(parse(template)))
+    found = [parse(template)]
+    for node in found:  # quicker than ast.walk
+        found += children(node, None)
+    return found
 
 
 def _check_composes(function: FunctionType, earlier: Sequence[Edit], edit: Edit) -> None:

@@ -7,6 +7,8 @@ import ast
 import gc
 import io
 import sys
+from bisect import bisect_left
+from collections.abc import Sequence
 from contextlib import ContextDecorator
 from functools import cached_property
 from importlib.util import decode_source
@@ -32,6 +34,27 @@ def parse(text: str) -> Any:
         except SystemError:
             pass
     return ast.parse(text)
+
+
+def children(node: ast.AST, lines: Sequence[int] | None) -> list[ast.AST]:
+    """The children of `node`, or just those that could reach one of these (sorted) lines."""
+    found = []
+    for field in node._fields:
+        value = getattr(node, field, None)
+        for child in value if type(value) is list else (value,):
+            if not isinstance(child, ast.AST) or not child._fields:
+                continue
+            if lines is None:
+                found.append(child)
+                continue
+            facts = vars(child)
+            # The lines of a template say nothing, and a definition's leave out its decorators.
+            if "lineno" in facts and "made" not in facts and not facts.get("decorator_list"):
+                index = bisect_left(lines, facts["lineno"])
+                if index == len(lines) or lines[index] > facts["end_lineno"]:
+                    continue
+            found.append(child)
+    return found
 
 
 def last_line(code: CodeType) -> int:

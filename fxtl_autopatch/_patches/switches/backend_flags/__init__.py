@@ -24,13 +24,11 @@ _WITH_PRECISION = ("", ".cudnn", ".cudnn.rnn", ".mkldnn")
 def flags(target: Target) -> None:
     as_a_choice(target, "flags")
     setters = [name for name in target.function("set_flags").__code__.co_names if "_set_" in name]
-    edits = []
-    for name in setters or ["_set_enabled"]:  # with none, the edit says that one is missing
+    setters = setters or ["_set_enabled"]  # with none, the edit says that one is missing
+    edits = [substitute(*(f"torch._C.{name}()" for name in setters), by="HERE()")]
+    for name in setters:
         noting = f"_fxtl_partial(_fxtl_noted_write, {name!r})"
-        edits += [
-            substitute(f"torch._C.{name}()", by="HERE()"),
-            substitute(f"torch._C.{name}", by=noting),
-        ]
+        edits.append(substitute(f"torch._C.{name}", by=noting))
     target.edit("set_flags", *edits, partial=partial, noted_write=choices.noted_write)
 
 

@@ -193,9 +193,9 @@ def apply(target: Target) -> None:
     copying = substitute("copy.deepcopy(config.default)", by="_fxtl_copying(self, name, HERE)")
     target.edit("ConfigModule.__getattr__", reading("config"), copying, copying=_copying)
     target.edit("ConfigModule._is_default", reading("config_val"))
-    target.edit("ConfigModule._get_dict", reading("entry"))
-    if target.has_feature("_hash_dirty_var", since=(2, 13)):  # before, threads share one cache
-        target.edit("ConfigModule._get_dict", forget)
+    has_own_caches = target.has_feature("_hash_dirty_var", since=(2, 13))  # before, threads share
+    target.edit("ConfigModule._get_dict", reading("entry"), *[forget] * has_own_caches)
+    if has_own_caches:
         target.edit("ConfigModule.get_hash", forget)
     target.edit("ConfigModule.__setattr__", assigning)
     target.edit("ConfigModule.__delattr__", assigning)
