@@ -162,7 +162,7 @@ def graphed_callable_beside_an_upload():
     expect(x.grad is not None, "the captured backward did not run")
 
 
-@scenario("cuda_graphs", "was freed" if torch.__version__ < "2.16" else "")
+@scenario("cuda_graphs", "was freed" if torch.__version__ < "2.15" else "")
 def warm_up_beside_a_graph_that_holds_a_workspace():
     first, second = devices(2)
 

@@ -75,7 +75,8 @@ def _view_for_swap(accessor: Any, tensors: Any) -> AbstractContextManager[None]:
 def _on_a_view(manager: Any) -> Any:
     @contextmanager
     def swap(model: Any, tensors: Any, **options: Any) -> Iterator[None]:
-        with whole_model_view(model), manager(model, tensors, **options):
+        stock = manager(model, tensors, **options)
+        with _view_for_swap(stock.accessor, stock.untied_parameters_and_buffers), stock:
             yield
 
     return swap if others_may_compute() else manager

@@ -86,13 +86,18 @@ def containers_in(members: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if name not in _standard_names()}
 
 
+def _is_frozen() -> bool:
+    """Whether `gc.freeze()` has been called. Python 3.12 counts some objects as frozen anyway."""
+    return bool(gc.get_freeze_count()) and id(sys.modules) not in map(id, gc.get_referrers(sys))
+
+
 def unaliased_containers(dicts: list[dict[str, Any]]) -> set[int]:
     """The ids of the containers in these modules' dicts to which, and into which, no other object
     refers. A call that is under way is no object. `gc.freeze()` hides what would refer to them."""
     found = [value for members in dicts for value in containers_in(members).values()]
     found = list({id(value): value for value in found}.values())  # modules may share one
     outermost = {id(value): id(value) for value in found}  # for each, the one that it is inside
-    if not found or gc.get_freeze_count():
+    if not found or _is_frozen():
         return set()
     aliased: set[int | None] = set()
     for value in found:
