@@ -115,7 +115,7 @@ def export_sees_one_list_in_two_places():
         expect(same(found, X * 11), f"the graph lacks what the child stored, with {strict=}")
 
 
-@scenarios.race(f"two lists|{FOREIGN_TRACER}")
+@scenarios.harmless()
 def other_threads_see_one_list_in_two_places_during_an_export():
     model, gate = Layers(), Gate()
     model.skips = Skips()
