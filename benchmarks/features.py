@@ -25,7 +25,8 @@ from typing import Any, NamedTuple
 Work = Callable[[], object]
 Timer = Callable[[], float]  # gives the seconds of one call
 _SLICE = 0.02  # seconds for which one side runs before the other has its turn
-_FEWEST_TURNS = 5
+_FEWEST_TURNS = 15
+_DEPTHS = [step * 59 % 150 for step in range(150)]  # any run of these is spread over the range
 
 
 class Size(NamedTuple):
@@ -42,10 +43,21 @@ def feature(title: str) -> Callable[[Any], Any]:
     return lambda function: FEATURES.setdefault(function.__name__, (title, function))[1]
 
 
+def _beneath(frames: int, timed: Timer) -> float:
+    return _beneath(frames - 1, timed) if frames else timed()
+
+
 def timer(work: Work, calls_in_one: int = 1) -> Timer:
+    """Each turn runs at another depth of the stack. CPython keeps frames in chunks of 16 kB, and a
+    loop that lies at the edge of one maps and unmaps the next at every call. So the same work can
+    take twice as long at one depth as at another, and patches shift the depth."""
     work()
     times = max(1, int(_SLICE / timeit.timeit(work, number=1)))
-    return lambda: timeit.timeit(work, "gc.enable()", number=times) / times / calls_in_one
+    turn, depths = (
+        partial(timeit.timeit, work, "gc.enable()", number=times),
+        itertools.cycle(_DEPTHS),
+    )
+    return lambda: _beneath(next(depths), turn) / times / calls_in_one
 
 
 def network(size: Size, *, dropout: bool = False) -> tuple[Any, Any]:
