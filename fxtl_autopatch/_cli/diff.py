@@ -51,9 +51,10 @@ def main(words: list[str]) -> int:
     outside = [change for change in attributes if not change[0].startswith("torch.")]
     finder = ("sys.meta_path", "has the finder at its front", "always")
     forks = ("os.register_at_fork", "has handlers that free this package's locks", "always")
+    skips = ("torch._dynamo.trace_rules._recompile_re", "skips this package's files too", "always")
     for title, changes in (
         ("Outside torch", [finder, forks] * (not names) + outside),
-        ("In torch", [change for change in attributes if change not in outside]),
+        ("In torch", [skips] * (not names) + [c for c in attributes if c not in outside]),
     ):
         print(f"# {title}")
         for attribute, what, name in dict.fromkeys(changes):

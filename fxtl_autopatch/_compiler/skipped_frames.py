@@ -63,7 +63,8 @@ def hide_package() -> None:
 
 def _skip_our_files(rules: Any) -> None:
     """Dynamo's list of skipped paths knows no exceptions, so this adds to the pattern that it makes
-    from that list, now and whenever it makes it again."""
+    from that list, now and whenever it makes it again. All patches rely on that, so it goes through
+    no patch's Target, and is never undone."""
     stock = rules._recompile_re
 
     def recompile_re() -> None:

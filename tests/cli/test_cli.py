@@ -170,6 +170,7 @@ def test_diff_shows_every_function_that_was_changed():
     outside, inside = shown.partition("\n---")[0].split("# In torch")
     assert "importlib._bootstrap._get_module_lock" in outside and "\ntorch." not in outside
     assert "torch.fx.traceback.current_meta has a value for each thread (node_meta)" in inside
+    assert "torch._dynamo.trace_rules._recompile_re skips" in inside
 
 
 def test_diff_shows_a_function_once_with_the_edits_of_all_patches():
