@@ -44,8 +44,9 @@ class Stream:
 
     def copy(self) -> Any:
         """The generator that keeps its state, or None while torch's own does. Needs `lock`."""
-        # At a GPU's first use, `device` may find that torch has started this stream there.
-        place = device(self.key) if self._start is not None else ON_CPU
+        if self._start is None:
+            return self.generator
+        place = device(self.key)  # at a GPU's first use, torch may have started this stream there
         if (start := self._start) is not None:
             start(generator := torch.Generator() if self.key == CPU else place.real.clone_state())
             self.generator, self._start = generator, None

@@ -67,11 +67,12 @@ def _draws(name: str, schema: str) -> bool:
     attention's seed, as its backward is, only repeats a draw."""
     if "Generator? generator" in schema:
         return True
-    if " dropout_p" not in schema or not _C._has_cuda:
-        return bool(_C._has_cuda and name == "aten::native_dropout")
+    if not _C._has_cuda:
+        return False
     arguments, _, results = schema.partition(" -> ")
-    is_given_a_seed = re.search(r" (philox_seed|rng_state|seed)\b", arguments)
-    return " dropout_p" in arguments and "Tensor" in results and not is_given_a_seed
+    if " dropout_p" in arguments and "Tensor" in results:
+        return not re.search(r" (philox_seed|rng_state|seed)\b", arguments)
+    return name == "aten::native_dropout"
 
 
 def _operators_without_our_kernel() -> list[Any]:

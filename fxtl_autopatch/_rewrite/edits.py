@@ -18,27 +18,8 @@ from typing import Any
 
 from .._errors import Unfamiliar
 from .recompile import Definition, Edit
-from .source import Source, children, parse
-
-
-def _statements(node: ast.AST) -> list[Any]:
-    """`node` and the statements within it. ast.walk would visit every expression too."""
-    found = [node]
-    for outer in found:
-        for field in ("body", "handlers", "cases", "orelse", "finalbody"):
-            found += getattr(outer, field, ())
-    return list(dict.fromkeys(found))  # a template may have the same ones in two places
-
-
-def swap_child(parent: ast.AST, old: ast.AST, new: Any) -> None:
-    """Put `new`, a node or a list of statements, in the place of `old`."""
-    for field in parent._fields:
-        value = getattr(parent, field, None)
-        if value is old:
-            setattr(parent, field, new)
-        elif isinstance(value, list) and old in value:
-            index = value.index(old)
-            value[index : index + 1] = new if isinstance(new, list) else [new]
+from .source import Source
+from .trees import children, parse, statements, swap_child
 
 
 def fill(template: str, at: Any, hole: str = "", filling: Any = None) -> list[Any]:
@@ -135,7 +116,7 @@ def substitute(*patterns: str, by: str) -> Edit:
 
 
 def _wrap_returns(within: ast.AST, template: str) -> None:
-    for node in _statements(within) if template else ():
+    for node in statements(within) if template else ():
         if isinstance(node, ast.Return) and node.value:
             node.value = fill(template, node, "HERE", node.value)[0].value
 
@@ -164,7 +145,7 @@ def wrap_body(template: str, *, of: str = "", returning: str = "") -> Edit:
         found = [definition]
         if of:
             found = [
-                n for n in _statements(definition) if isinstance(n, Definition) and n.name == of
+                n for n in statements(definition) if isinstance(n, Definition) and n.name == of
             ]
         for node in found:
             _wrap_returns(node, returning)

@@ -18,7 +18,8 @@ from weakref import WeakKeyDictionary
 
 from .._errors import Unfamiliar
 from .functions import nested_code
-from .source import Source, children, last_line, parse
+from .source import Source, last_line
+from .trees import children, parse
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 

@@ -3,12 +3,9 @@ loads a module's text and finds its functions when they are first asked for, and
 if an edit does not fit.
 """
 
-import ast
 import gc
 import io
 import sys
-from bisect import bisect_left
-from collections.abc import Sequence
 from contextlib import ContextDecorator
 from functools import cached_property
 from importlib.util import decode_source
@@ -21,40 +18,7 @@ from .._errors import Unfamiliar
 from .functions import all_functions, nested_code, reachable_functions
 
 _LINE = itemgetter(2)
-_PARSE_ATTEMPTS = 100
 _IN_NAMES = frozenset("_0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")
-
-
-def parse(text: str) -> Any:
-    """Python 3.11 has one depth counter for all parses, so one that another thread's has
-    interrupted raises SystemError. `numpy.load` parses, for one."""
-    for _ in range(_PARSE_ATTEMPTS - 1):
-        try:
-            return ast.parse(text)
-        except SystemError:
-            pass
-    return ast.parse(text)
-
-
-def children(node: ast.AST, lines: Sequence[int] | None) -> list[ast.AST]:
-    """The children of `node`, or just those that could reach one of these (sorted) lines."""
-    found = []
-    for field in node._fields:
-        value = getattr(node, field, None)
-        for child in value if type(value) is list else (value,):
-            if not isinstance(child, ast.AST) or not child._fields:
-                continue
-            if lines is None:
-                found.append(child)
-                continue
-            facts = vars(child)
-            # The lines of a template say nothing, and a definition's leave out its decorators.
-            if "lineno" in facts and "made" not in facts and not facts.get("decorator_list"):
-                index = bisect_left(lines, facts["lineno"])
-                if index == len(lines) or lines[index] > facts["end_lineno"]:
-                    continue
-            found.append(child)
-    return found
 
 
 def last_line(code: CodeType) -> int:

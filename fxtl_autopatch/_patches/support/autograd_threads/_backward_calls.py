@@ -68,15 +68,11 @@ class BackwardCall:
         for values in self.helpers.values():
             discard(values)
 
-    def values_here(self) -> Values:
-        thread = get_ident()
-        if thread == self.thread:
-            return self.values  # type: ignore[no-any-return]
-        if thread not in self.helpers:
-            # OpenMP keeps the count for each thread, and compiled code is guarded on it.
-            if torch.get_num_threads() != self.intra_op_threads:
-                torch.set_num_threads(self.intra_op_threads)
-            self.helpers[thread] = {CALLERS_CONTEXT: self.context} | copy_for_helper(self.snapshot)
+    def add_helper(self, thread: int) -> Values:
+        # OpenMP keeps the count for each thread, and compiled code is guarded on it.
+        if torch.get_num_threads() != self.intra_op_threads:
+            torch.set_num_threads(self.intra_op_threads)
+        self.helpers[thread] = {CALLERS_CONTEXT: self.context} | copy_for_helper(self.snapshot)
         return self.helpers[thread]
 
 
@@ -93,4 +89,6 @@ def values_of_task(thread: Thread | None) -> Values | None:
     """For a thread of the engine's: its copy of the values of the thread that called backward."""
     if thread is not None or (call := _current()) is None:
         return None
-    return call.helpers.get(get_ident()) or call.values_here()
+    if (ident := get_ident()) == call.thread:
+        return call.values  # type: ignore[no-any-return]
+    return call.helpers.get(ident) or call.add_helper(ident)

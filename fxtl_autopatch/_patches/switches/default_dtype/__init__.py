@@ -204,14 +204,10 @@ if not torch.compiler.is_dynamo_compiling() and d is not None:
 _IN_A_BACKWARD = """
 _fxtl_mode_before = _fxtl_dtype_mode.get()
 try:
-    if _fxtl_mode_before is None:
+    with _fxtl_through_a_backward():
         BODY
-    else:
-        with _fxtl_through_a_backward():
-            BODY
 finally:
-    if _fxtl_mode_before is not None or _fxtl_dtype_mode.holders:
-        _fxtl_after_a_backward(_fxtl_mode_before)
+    _fxtl_after_a_backward(_fxtl_mode_before)
 """
 _OWN_PARTS = """
 if not torch.compiler.is_dynamo_compiling() and dtype is None and layout != torch.jagged:
