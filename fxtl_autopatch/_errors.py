@@ -4,7 +4,7 @@ import warnings
 
 
 class PatchWarning(RuntimeWarning):
-    """A patch was left out, or a setting was not understood."""
+    """A patch was left out or does not cover a call, or a setting was not understood."""
 
 
 class RaceWarning(RuntimeWarning):

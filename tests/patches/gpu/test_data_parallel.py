@@ -1,9 +1,11 @@
 """The races of data_parallel, its checks for harm and its known limits."""
 
 import threading
+import warnings
 
 import torch
 
+from fxtl_autopatch._patches.gpu.data_parallel import _say_that_replicas_are_eager
 from fxtl_autopatch._patches.gpu.data_parallel.race import (
     ORDERS,
     REPLICAS,
@@ -28,13 +30,6 @@ def replicas_of_a_compiled_model():
         like_the_uncompiled_model(make(), ORDERS["inner"])
 
 
-@scenarios.race("ran eagerly|Failed running call_module")
-def replicas_of_a_compiled_data_parallel():
-    for make in (Net, layers):
-        torch.compiler.reset()
-        like_the_uncompiled_model(make(), ORDERS["outer"])
-
-
 @scenarios.race("another's weights")
 def replicas_with_a_compiled_forward():
     like_the_uncompiled_model(Net(), ORDERS["forward"])
@@ -48,13 +43,32 @@ def replicas_with_a_compiled_part():
     like_the_uncompiled_model(Net(), with_compiled_part)
 
 
-@scenarios.race("ran eagerly|Failed running call_module")
-def replicas_inside_a_compiled_function():
-    def in_a_function(model, wrap, **options):
-        parallel = wrap(model)
-        return torch.compile(lambda x: parallel(x), **options)
+def around_the_wrapper(model, wrap, **options):
+    if torch.__version__ < "2.5":
+        raise Skip("stock runs the replicas on fake tensors here, in threads that race")
+    return torch.compile(wrap(model), **options)
 
-    like_the_uncompiled_model(Net(), in_a_function)
+
+@scenarios.harmless()
+def compiled_data_parallel_takes_a_second_derivative():
+    model, x = Net(), torch.ones(REPLICAS, 4, requires_grad=True)
+    with on_the_cpu() as wrap:
+        parallel = around_the_wrapper(model, wrap, backend="aot_eager")
+        (slope,) = torch.autograd.grad(parallel(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    expect(model.scale.grad.any(), "a gradient penalty did not reach the weights")
+
+
+@scenarios.race("nothing said|Failed running call_module")
+def compiled_data_parallel_names_the_order_that_compiles():
+    with on_the_cpu() as wrap, warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        _say_that_replicas_are_eager.cache_clear()
+        parallel = torch.compile(wrap(Net()), backend="eager")
+        for _ in range(2):
+            parallel(torch.ones(REPLICAS, 4))
+    named = ["DataParallel(torch.compile(model))" in str(each.message) for each in said]
+    expect(sum(named) == 1, "nothing said, once, that the replicas ran eagerly")
 
 
 def _features_are_all_kept(order):
@@ -70,7 +84,7 @@ def _features_are_all_kept(order):
     all_replicas = threading.Barrier(REPLICAS, timeout=TIMEOUT)
     model.layer.register_forward_hook(lambda layer, inputs, output: features.append(output))
     with on_the_cpu() as wrap:
-        parallel = ORDERS[order](model, wrap, backend=backend)
+        parallel = order(model, wrap, backend=backend)
         for step in range(3):
             is_warm = step > 0
             features.clear()
@@ -80,11 +94,9 @@ def _features_are_all_kept(order):
 
 @scenarios.harmless()
 def hook_of_a_compiled_data_parallel_fills_a_list():
-    if torch.__version__ < "2.5":
-        raise Skip("stock runs the replicas on fake tensors here, in threads that race")
-    _features_are_all_kept("outer")
+    _features_are_all_kept(around_the_wrapper)
 
 
 @scenarios.race("Error in replica")
 def hook_of_a_compiled_models_replicas_fills_a_list():
-    _features_are_all_kept("inner")
+    _features_are_all_kept(ORDERS["inner"])

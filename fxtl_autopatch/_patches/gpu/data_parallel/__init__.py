@@ -1,30 +1,32 @@
 """`nn.DataParallel` of a compiled model raises and empties that model, or runs the first GPU's
-weights in every thread. A compiled `DataParallel` silently runs its replicas eagerly.
+weights in every thread.
 
-A replica is a shallow copy, whose compiled functions are still bound to the original. And Dynamo is
-switched on only in the calling thread, not in those that run the replicas. Now each replica runs
-compiled code on its own weights, in whichever order the model was compiled and wrapped.
+A replica is a shallow copy, whose compiled functions are still bound to the original. Now each
+replica runs compiled code on its own weights.
+
+`torch.compile(DataParallel(model))` runs its replicas eagerly, since Dynamo is on only in the
+calling thread. That stays so, with a warning. If they were compiled, they would refuse a second
+derivative and draw other dropout masks.
 
 Compiled code makes `features.append(x)` by writing the whole list back, so replicas would drop each
 other's items. A function that changes an object which they share therefore runs eagerly.
 """
 
 import sys
-import weakref
+from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
+from fxtl_autopatch._errors import warn
 from fxtl_autopatch._rewrite.edits import prologue, substitute, surround, within, wrap_body
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.blocks import Switch
 
-PATCH = Patch("DataParallel breaking a compiled model, or running it eagerly", needs=())
+PATCH = Patch("DataParallel breaking a compiled model", needs=())
 
-# What `torch.compile` made, with its backend and options, by the id of its callback.
-_compilers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _in_replicas = Switch(False)
 
 
@@ -72,19 +74,26 @@ def _bind(originals: list[Any], copies: list[list[Any]]) -> None:
                     vars(replicas[position])[name] = compiler(own)
 
 
-# In a compiled call, each replica is compiled as its caller is. Dynamo is switched off meanwhile,
-# or it would compile the code that starts the threads, anew at each step.
-_AS_THE_CALLER_IS = """
+# Inside a compiled call, Dynamo would compile the code that starts the threads, anew at each step.
+_WITHOUT_DYNAMO = """
 _fxtl_callback = _fxtl_set_callback(None)
 try:
-    if _fxtl_callback and (_fxtl_compiler := _fxtl_compilers.get(id(_fxtl_callback))):
-        modules = list(map(_fxtl_compiler, modules))
+    if _fxtl_callback and len(modules) > 1:
+        _fxtl_say_that_replicas_are_eager()
     else:
         _fxtl_set_callback(_fxtl_callback)
     BODY
 finally:
     _fxtl_set_callback(_fxtl_callback)
 """
+
+
+@cache
+def _say_that_replicas_are_eager() -> None:
+    warn(
+        "torch.compile around a DataParallel does not compile its replicas. To have them compiled, "
+        "write DataParallel(torch.compile(model))."
+    )
 
 
 def _before_a_change(variable: Any) -> None:
@@ -113,10 +122,6 @@ def _is_replicated(module: Any) -> bool:
 def apply(target: Target) -> None:
     """Nothing is compiled before Dynamo is imported, so `import torch` need not pay for this."""
     target.get("OptimizedModule._initialize")
-    noting = surround(
-        "self.callback: ... = callback", by="BODY\n_fxtl_compilers[id(callback)] = self"
-    )
-    target.edit("_TorchDynamoContext.__init__", noting, compilers=_compilers)
     target.other("torch.nn.parallel.replicate").edit(
         "replicate",
         substitute(
@@ -133,10 +138,10 @@ def apply(target: Target) -> None:
     target.other("torch.nn.parallel.parallel_apply").edit(
         "parallel_apply",
         within("_fxtl_in_replicas.open(value=True, for_helpers=True)"),
-        wrap_body(_AS_THE_CALLER_IS),
+        wrap_body(_WITHOUT_DYNAMO),
         in_replicas=_in_replicas,
         set_callback=torch._C._dynamo.eval_frame.set_eval_frame,
-        compilers=_compilers,
+        say_that_replicas_are_eager=_say_that_replicas_are_eager,
     )
     if target.version < (2, 5):
         edit = prologue("if _fxtl_is_replicated(obj): return True")

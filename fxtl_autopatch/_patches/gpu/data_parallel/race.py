@@ -33,7 +33,6 @@ ORDERS: dict[str, Callable[..., Any]] = {
     "inner": lambda model, wrap, **options: wrap(torch.compile(model, **options)),
     "method": lambda model, wrap, **options: wrap(_in_place(model, **options)),
     "forward": lambda model, wrap, **options: wrap(_forward(model, **options)),
-    "outer": lambda model, wrap, **options: torch.compile(wrap(model), **options),
 }
 
 
