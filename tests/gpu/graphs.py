@@ -1,6 +1,7 @@
 """Further races with CUDA graphs. test_graphs.py runs each in a new process."""
 
 import ctypes
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -232,3 +233,30 @@ def compile_does_not_wait_for_inductors_capture():
     step = torch.compile(lambda x: pause(x), mode="reduce-overhead")
     x, other = torch.ones(8, device=devices()[0]), torch.compile(lambda x: x.T)
     during(gate, lambda: [step(x) for _ in range(2)], partial(other, torch.ones(2, 2)))
+
+
+@scenario("(unharmed)")
+def worker_that_chooses_no_gpu_captures_on_its_starters():
+    def gpu_of_a_capture():
+        return torch.cuda.graph(torch.cuda.CUDAGraph()).capture_stream.device
+
+    torch.cuda.set_device(gpu := devices(2)[1])
+    found = gpu_of_a_capture(), Worker(gpu_of_a_capture).result()
+    expect(found == (gpu, gpu), "a worker's graph would be empty")
+
+
+@scenario("(unharmed)")
+def ended_threads_keep_no_graphs():
+    def request():
+        for _ in range(3):  # a warm-up, a capture and a replay
+            step(x)
+
+    step = torch.compile(lambda x: x.sin(), mode="reduce-overhead")
+    x, threads, reserved = torch.ones(1 << 20, device=devices()[0]), [], []
+    request()
+    for _ in range(8):
+        threads.append(thread := threading.Thread(target=request))
+        thread.start(), thread.join(TIMEOUT)
+        gc.collect(), torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    expect(reserved[-1] <= reserved[2], f"each request kept its memory: {reserved}")

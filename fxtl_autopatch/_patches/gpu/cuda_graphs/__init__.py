@@ -30,6 +30,7 @@ from fxtl_autopatch._rewrite.edits import (
 from fxtl_autopatch._rewrite.patch import Patch
 from fxtl_autopatch._rewrite.recompile import Edit
 from fxtl_autopatch._rewrite.target import Target
+from fxtl_autopatch._state.jobs import has_stopped
 from fxtl_autopatch._state.threads import current_job, local, owner
 
 from . import _turns
@@ -39,8 +40,9 @@ PATCH = Patch("a step overwriting another thread's graph outputs")
 # No number is used twice, for threads may take turns at one tree.
 _numbers = itertools.count(1)
 _GENERATION = "generation of CUDA graphs"  # a key in each thread's values
-_FIRST_CAPTURE = "GPU of the first capture"  # another
-_marks: "weakref.WeakKeyDictionary[threading.Thread, int]" = weakref.WeakKeyDictionary()
+ByThread = weakref.WeakKeyDictionary[threading.Thread, int]
+_marks = ByThread()  # the number of its latest marked step
+_first_captures = ByThread()  # the GPU of its first capture
 _trees_loaded: list[bool] = []  # until then, compiled calls need not be counted
 
 
@@ -48,11 +50,11 @@ def _mark_step() -> None:
     _marks[owner() or threading.main_thread()] = -next(_numbers)
 
 
-def _step() -> int:
-    """A thread that marks no steps follows the nearest thread that it works for and that does."""
-    for job in current_job().lineage() if _marks else ():
-        if (thread := job.thread) is not None and thread in _marks:
-            return _marks[thread]
+def _of_nearest(table: ByThread) -> int:
+    """The entry of this thread, or else of the nearest thread that it works for, or else 0."""
+    for job in current_job().lineage() if table else ():
+        if (thread := job.thread) is not None and thread in table:
+            return table[thread]
     return 0
 
 
@@ -68,7 +70,12 @@ class _PerCaller:
         self._by_thread: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def table(self) -> dict[object, Any]:
-        return self._by_thread.setdefault(owner() or current_job(), {})  # type: ignore[no-any-return]
+        if (caller := owner() or current_job()) not in self._by_thread:
+            # A program may keep the Threads that have ended, and must not keep their graphs so.
+            for reference in self._by_thread.keyrefs():
+                if isinstance(other := reference(), threading.Thread) and has_stopped(other):
+                    self._by_thread.pop(other, None)
+        return self._by_thread.setdefault(caller, {})  # type: ignore[no-any-return]
 
     @property
     def compiled_fn(self) -> Any:
@@ -94,8 +101,10 @@ def _new_calls(edit: Edit) -> Edit:
 
 
 def _own_steps(target: Target) -> None:
-    target.provide(mark_step=_mark_step, step=_step, marks=_marks, generation=_generation)
-    step = substitute("MarkStepBox.mark_step_counter", by="_fxtl_step()")
+    target.provide(
+        mark_step=_mark_step, of_nearest=_of_nearest, marks=_marks, generation=_generation
+    )
+    step = substitute("MarkStepBox.mark_step_counter", by="_fxtl_of_nearest(_fxtl_marks)")
     generation = substitute("GenerationTracker.generation", by="_fxtl_generation()")
     target.edit("mark_step_begin", prologue("_fxtl_mark_step()"))
     target.edit("CUDAGraphTreeManager.get_curr_generation", step, generation)
@@ -167,9 +176,11 @@ def capture_stream(target: Target) -> None:
 
 
 def _stream_here(default: Any) -> Any:
-    """A process captures on the GPU of its first capture, and so does a thread. None means that
-    torch's own default will do."""
-    device = local.values.setdefault(_FIRST_CAPTURE, torch.cuda.current_device())
+    """A process captures on the GPU of its first capture, and so does a thread. One that is still
+    on GPU 0 may never have chosen a GPU, and follows the thread that it works for, as on stock.
+    None means that torch's own default will do."""
+    device = torch.cuda.current_device() or _of_nearest(_first_captures)
+    device = _first_captures.setdefault(owner() or threading.main_thread(), device)
     return None if default is None or default.device_index == device else _stream_of(device)
 
 
