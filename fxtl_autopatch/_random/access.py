@@ -131,6 +131,8 @@ def get_state(key: Key) -> Any:
     mark = _read(owner := holder(), key, marks.Mark)
     mark.tensor = weakref.ref(state := mark.generator.get_state())
     marks.remember(owner, mark)
+    if type(owner) is SeedScope:
+        owner.saved.add(key)
     return state
 
 

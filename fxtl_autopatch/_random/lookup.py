@@ -28,19 +28,21 @@ class SeedScope(Job):
     def __init__(self) -> None:
         super().__init__(None, outer := holder(), (job := current_job()).number)
         self.observers, self.job = outer.observers, job
+        self.saved: set[Key] = set()  # the devices whose states have been read inside it
 
     def begin(self) -> None:
         local.values[SEED_SCOPE] = self
 
     def pass_on(self, streams: Streams) -> None:
         """`fork_rng` has ended. The draws that its restore could not rewind are to be repeated
-        after the block, and a seed stays on a GPU that it has not saved, as on stock."""
+        after the block, and a seed or a state stays on a GPU that it has not saved, as on stock."""
         outer = (self.parent or MAIN).streams
         for key, entry in streams.items():
             if type(entry) is Repeat:
                 entry.otherwise, outer[key] = lasting(outer.get(key)), entry
+        put_back = [k for k in self.saved if getattr(streams.get(k), "is_from_a_state", False)]
         seeds = {k: v for k, v in streams.items() if k != CPU and type(v) is not Repeat}
-        give(outer, {k: v for k, v in seeds.items() if not getattr(v, "is_from_a_state", False)})
+        give(outer, {k: v for k, v in seeds.items() if k not in put_back})
 
 
 def holder() -> Job:

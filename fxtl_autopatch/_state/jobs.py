@@ -16,7 +16,7 @@ from typing import Any
 
 class Clock:
     """Puts events in order. It moves when a thread or a task is handed over, at each seed, and
-    when the program sets the default dtype."""
+    when the program sets the default dtype or every GPU's state."""
 
     now = 0
 
@@ -52,7 +52,6 @@ class Job:
     observers: tuple[Any, ...] = ()  # those that follow its random draws; see `_random/`
     # If it has seeded: the number of a seeded helper that has ended, and that helper's streams.
     streams_for_helpers: tuple[int, dict[str | int, Any]] = (0, {})
-    restores_every_gpu = False  # whether it has called `set_rng_state_all`
     # With the patch thread_seeds, its worker's streams, while this task draws in a recompute.
     streams_set_aside: dict[str | int, Any] | None = None
     first_dtype: Any = None  # the default dtype that it had before it first set one
@@ -69,6 +68,7 @@ class Job:
         self.blocks: dict[object, tuple[Any, ...]] = {}  # by switch, those that it was started in
         # What it has set for good, which its helpers see too.
         self.streams: dict[str | int, Any] = {}  # of random numbers, by device
+        self.set_for_all_at: dict[int, int] = {}  # by GPU, when its `set_rng_state_all` reached all
         self.options: dict[int, tuple[Any, ...]] = {}  # assignments to torch's config, by entry id
         self.variables: dict[str, str] = {}  # what a library has put into `os.environ`
 

@@ -654,3 +654,58 @@ def trainer_restores_in_the_middle_of_anothers_restore():
     gate, (first, second) = Gate(), devices(2)
     found = during(gate, restoring(first, gate), restoring(second, Gate(armed=False)))
     expect(found == ((100, 44), (101, 44)), "a trainer drew other numbers")
+
+
+@scenario("(unharmed)")
+def task_sets_every_gpu_for_a_while():
+    def evaluate(kept):
+        old = list(map(kept, torch.cuda.get_rng_state_all()))
+        torch.cuda.set_rng_state_all([torch.tensor([99, 0]).view(torch.uint8)] * len(old))
+        dropout_at(devices()[0])
+        torch.cuda.set_rng_state_all(old)
+
+    torch.manual_seed(1)
+    with ThreadPoolExecutor(1) as pool:
+        for epoch, kept in enumerate([torch.as_tensor, torch.as_tensor, torch.clone, torch.clone]):
+            found = list(map(dropout_at, devices(2)))
+            expect(found == [(1, 4 * epoch + 4)] * 2, f"the trainer was left at {found}")
+            pool.submit(evaluate, kept).result(TIMEOUT)
+
+
+@scenario("(unharmed)")
+def seeded_trial_saves_before_its_first_draw():
+    def trial():
+        torch.manual_seed(7)
+        saved = [state.clone() for state in torch.cuda.get_rng_state_all()]
+        first = dropout_at(gpu)
+        torch.cuda.set_rng_state_all(saved)
+        answers.put([first, dropout_at(gpu)])
+
+    gpu, answers = devices()[0], queue.Queue()
+    torch.manual_seed(0), dropout_at(gpu)
+    Worker(trial)
+    expect(answers.get(timeout=TIMEOUT) == [(7, 4)] * 2, "a trial saved the main thread's state")
+
+
+@scenario("(unharmed)")
+def main_thread_saves_a_trainer_whose_helpers_draw():
+    """As the threads of DataParallel do, which end with each step."""
+
+    def train():
+        torch.manual_seed(7)
+        for gpu in devices(2):
+            Worker(partial(dropout_at, gpu)).result()
+        gate.stop()
+
+    torch.manual_seed(0), dropout_at(devices()[0])
+    start(train, gate := Gate())
+    saved = [state.view(torch.int64).tolist() for state in torch.cuda.get_rng_state_all()]
+    expect(saved[:2] == [[7, 4]] * 2, f"{saved} are not the trainer's states")
+
+
+@scenario("(unharmed)")
+def state_stays_on_a_gpu_that_fork_rng_has_not_saved():
+    torch.cuda.init(), torch.manual_seed(2), unrelated_thread()
+    with torch.random.fork_rng(devices=[]):
+        torch.cuda.set_rng_state(torch.tensor([1, 40]).view(torch.uint8))
+    expect(dropout_at(devices()[0]) == (1, 44), "the state was taken back")

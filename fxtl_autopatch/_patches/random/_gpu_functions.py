@@ -26,12 +26,12 @@ from fxtl_autopatch._random.lookup import Inherited, SeedScope, find, give, has_
 from fxtl_autopatch._rewrite.edits import substitute, surround
 from fxtl_autopatch._rewrite.target import Target
 from fxtl_autopatch._state.company import others_may_compute, running_users, runs_beside
-from fxtl_autopatch._state.jobs import MAIN, Job
+from fxtl_autopatch._state.jobs import MAIN, Clock, Job
 from fxtl_autopatch._state.threads import current_job
 
 Callback = Callable[[], None]
-# By the storage of each state that `get_rng_state_all` has given, the job that has read it.
-_read_by: "weakref.WeakKeyDictionary[Any, weakref.ref[Job]]" = weakref.WeakKeyDictionary()
+# By the storage of each state that `get_rng_state_all` has given, the `_reader` at that time.
+_read_by: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
 
 
 def _is_routed() -> bool:
@@ -76,22 +76,41 @@ def _queued(stock: Callback, key: Key, start: Callable[[Any], Any]) -> Callback:
     return write
 
 
+def _users(index: int) -> list[Job]:
+    """The running jobs that have drawn on this GPU, the latest last. DataParallel's threads end
+    with each step, so a trainer counts if its helper was the last to draw, from its stream."""
+    if not gpus_started():
+        return []
+    place = device(index)
+    starters = [job for last in [*place.users][-1:] if last.has_ended() for job in last.lineage()]
+    trainers = [job for job in starters if runs_beside(job) and find(job, index) is place.held]
+    return place.running_users() + trainers[:1]
+
+
 def _drawn_on_by_caller(index: int) -> bool:
     """A GPU that the caller has since left to a helper of its own does not count."""
-    job, users = current_job(), device(index).running_users() if gpus_started() else []
+    job, users = current_job(), _users(index)
     return job in users and not any(
         job in later.lineage() for later in users[users.index(job) + 1 :]
     )
 
 
+def _reader(index: int) -> object:
+    """Tells a state that this job has read, unless it has set that GPU for every thread since. To
+    put the state back must then reach those threads too."""
+    return weakref.ref(job := current_job()), job.set_for_all_at.get(index)
+
+
 def _get_one_of_all(stock: Callable[[int], Any], index: int) -> Any:
     state = stock(index)
     if (storage := tapes.storage_of(state)) is not None:
-        _read_by[storage] = weakref.ref(current_job())
+        _read_by[storage] = _reader(index)
     if _is_routed() and not _drawn_on_by_caller(index):
-        for job in [job for job in device(index).running_users() if runs_beside(job)][-1:]:
-            (mark := marks.marks_of(holder(), index)[-1]).shown = find(job, index).clone()
-            state.copy_(mark.shown.get_state())
+        for theirs in [find(job, index) for job in _users(index) if runs_beside(job)][-1:]:
+            # A trial that has seeded since the other job's last draw means its own stream.
+            if not (_is_callers(index) and find(holder(), index).seeded_at > theirs.drawn_at):
+                (mark := marks.marks_of(holder(), index)[-1]).shown = theirs.clone()
+                state.copy_(mark.shown.get_state())
     return state
 
 
@@ -114,15 +133,16 @@ def _set_all(stock: Callable[[Any, int], None], states: Any) -> None:
     is_in_a_scope = any(type(j) is SeedScope and not j.is_over for j in owner.lineage())
     # Torch is left to refuse a state for which there is no GPU, or that is none.
     storages = [tapes.storage_of(state) for state in states[: len(gpus_started()) or None]]
-    others = [
-        i for i, s in enumerate(storages) if not (is_in_a_scope or s is None or _is_callers(i))
-    ]
-    put_back = [i for i in others if (reader := _read_by.get(storages[i])) and reader() is job]
-    job.restores_every_gpu |= others != put_back  # first, for another trainer may be restoring too
+    valid = [i for i, storage in enumerate(storages) if storage is not None and not is_in_a_scope]
+    put_back = [i for i in valid if _read_by.get(storages[i]) == _reader(i)]
+    own = [i for i in valid if _is_callers(i)]
+    for_all = [i for i in valid if i not in put_back and (i not in own or i in job.set_for_all_at)]
+    # This comes first, for another trainer may be restoring too.
+    job.set_for_all_at |= dict.fromkeys(for_all, Clock.tick())
     for index, state in enumerate(states):
-        if index in put_back and (mark := marks.mark_for(owner, index, state)):
+        if index in put_back and index not in own and (mark := marks.mark_for(owner, index, state)):
             mark.restore(owner, spares_others=True)
-        elif index in put_back or index not in others:
+        elif index not in for_all:
             stock(state, index)
         elif gpus_started():
             _share(access.seed(owner, index, methodcaller("set_state", state)))
@@ -139,7 +159,7 @@ def _share(stream: Stream) -> None:
     jobs: set[Job] = {MAIN, *(job for user in running_users() for job in user.lineage())}
     for job in jobs:
         has_stream = stream.key in job.streams or EVERY_GPU in job.streams
-        if has_stream and type(job) is not SeedScope and not job.restores_every_gpu:
+        if has_stream and type(job) is not SeedScope and not job.set_for_all_at:
             job.streams[stream.key] = shared  # no call since the test, so no other thread has run
 
 
