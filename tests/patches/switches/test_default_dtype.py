@@ -178,6 +178,31 @@ def compiled_forms():
     return found
 
 
+def bodies_of_operators():
+    """Dynamo traces these, even for an eager call."""
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * (torch.arange(4) / 3)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * (torch.arange(4) / 7)
+
+    torch._dynamo.reset()
+    whole, x, values = torch.arange(4), torch.ones(4, requires_grad=True), []
+    if torch.__version__ >= "2.6":  # see docs/limits.md
+        from torch.nn.attention.flex_attention import flex_attention
+
+        values += [torch.cond(torch.tensor(True), lambda i: i / 3, lambda i: i / 7, (whole,))]
+        query = torch.arange(256.0).reshape(1, 1, 16, 16).sin()
+        values += [flex_attention(query, query, query, lambda s, b, h, i, j: s + (i - j) / 3)]
+    scaled = torch.compile(lambda x: Scaled.apply(x), backend="aot_eager", fullgraph=True)
+    values += torch.autograd.grad(scaled(x).sum(), x)
+    return {number: (value.dtype, value.tolist()) for number, value in enumerate(values)}
+
+
 def compiled_backward():
     def block(x):
         return (x * (torch.arange(4) / 7) + torch.full((4,), 0.1) + torch.Tensor([0.1])).sin()
@@ -209,6 +234,7 @@ def custom_operators():
 
 
 _WORK = numpy_scalars, constructors, backwards, compiled_forms, compiled_backward, custom_operators
+_WORK += (bodies_of_operators,)
 
 
 for _work in _WORK:

@@ -28,7 +28,14 @@ from fxtl_autopatch._state.slots import Slot
 from fxtl_autopatch._state.threads import current_job
 
 from ._imitating import after_a_backward, imitate, through_a_backward
-from ._readers import imitated, mode, seen, with_factories, with_own_dtype
+from ._readers import (
+    imitated,
+    is_only_for_the_imitation,
+    mode,
+    seen,
+    with_factories,
+    with_own_dtype,
+)
 from .traced import real_default
 
 PATCH = Patch("threads that set a default dtype getting each other's")
@@ -245,3 +252,12 @@ def compiled_factories(target: Target) -> None:
         edit = substitute("get_overridable_functions()", by="_fxtl_with_factories(HERE)")
         path = "TorchInGraphFunctionVariable.torch_function_override_enabled"
         target.edit(path, edit, with_factories=with_factories)
+
+
+@PATCH.step("torch._dynamo.variables.higher_order_ops")
+def compiled_bodies(target: Target) -> None:
+    if target.has_feature("can_dispatch_torch_function", since=(2, 9)):
+        unless_ours = "HERE and not _fxtl_is_only_for_the_imitation(tx, args, kwargs)"
+        edit = substitute("can_dispatch_torch_function(tx, args, kwargs)", by=unless_ours)
+        path = "TorchHigherOrderOperatorVariable.call_function"
+        target.edit(path, edit, is_only_for_the_imitation=is_only_for_the_imitation)

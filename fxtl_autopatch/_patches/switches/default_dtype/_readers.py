@@ -123,6 +123,16 @@ def with_factories(shown: set[Any]) -> set[Any]:
     return shown | {*_device_constructors()}
 
 
+def is_only_for_the_imitation(tracer: Any, args: Any, kwargs: Any) -> bool:
+    """Whether Dynamo is about to show `torch.cond` or its kin to the imitation, and to no tensor
+    subclass. That would take the mode off the stack while their bodies are traced."""
+    modes = imitated() and tracer.symbolic_torch_function_state.mode_stack
+    if not modes or type(modes[-1].value) is not Imitation:
+        return False
+    dynamo = sys.modules["torch._dynamo.variables.torch_function"]
+    return not any(map(dynamo.has_torch_function, dynamo._get_all_args(args, kwargs)))
+
+
 def _uses_the_default(block: Any) -> bool:
     """Whether this TorchScript graph makes a tensor without naming its dtype."""
     for node in block.nodes():

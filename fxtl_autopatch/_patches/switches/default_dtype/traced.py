@@ -51,6 +51,8 @@ _SEVERAL = """gradient trapz trapezoid cumulative_trapezoid cov corrcoef ldexp s
     triplet_margin_loss triplet_margin_with_distance_loss"""
 _IN_STEPS = frozenset(_SEVERAL.split())
 _COMPLEX = {torch.float16: torch.complex32, torch.float64: torch.complex128}
+# Torch 2.6 will not trace `is_quantized` in the backward of a custom function.
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _AFFECTED = frozenset([*_OPERATORS, *FACTORIES, *FROM_DATA, *_COMPARISONS])
 
 
@@ -88,7 +90,7 @@ def _dtype_of(number: Any) -> Any:
 def _decides_the_dtype(value: Any) -> bool:
     """Whether this argument gives the result its dtype, so that the default does not."""
     if isinstance(value, torch.Tensor):
-        return bool(not _is_whole(value.dtype) or value.is_quantized)
+        return bool(not _is_whole(value.dtype) or value.dtype in _QUANTIZED)
     if isinstance(value, (list, tuple)):
         return any(_decides_the_dtype(item) for item in value)
     return isinstance(value, torch.dtype) or (_is_numpys(value) and getattr(value, "ndim", 0) > 0)
