@@ -30,6 +30,7 @@ from fxtl_autopatch._races.harness import (
     need,
     scenario,
     start,
+    wait,
 )
 from fxtl_autopatch._races.on_device import calls_of, devices, dropout_at, place_in_stream, together
 
@@ -674,17 +675,21 @@ def task_sets_every_gpu_for_a_while():
 
 @scenario("(unharmed)")
 def seeded_trial_saves_before_its_first_draw():
-    def trial():
-        torch.manual_seed(7)
+    def trial(gpus):
+        wait(go), torch.manual_seed(7)
         saved = [state.clone() for state in torch.cuda.get_rng_state_all()]
-        first = dropout_at(gpu)
+        first = list(map(dropout_at, gpus))
         torch.cuda.set_rng_state_all(saved)
-        answers.put([first, dropout_at(gpu)])
+        answers.put({*first, *map(dropout_at, gpus)})
 
-    gpu, answers = devices()[0], queue.Queue()
-    torch.manual_seed(0), dropout_at(gpu)
-    Worker(trial)
-    expect(answers.get(timeout=TIMEOUT) == [(7, 4)] * 2, "a trial saved the main thread's state")
+    # A starter that goes on drawing keeps the GPUs other than the trial's current one.
+    for gpus, meanwhile in ((devices(2), []), (devices()[:1], devices()[:1])):
+        go, answers = threading.Event(), queue.Queue()
+        torch.manual_seed(0), list(map(dropout_at, gpus))
+        worker = Worker(partial(trial, gpus))
+        list(map(dropout_at, meanwhile)), go.set()
+        expect(answers.get(timeout=TIMEOUT) == {(7, 4)}, "a trial saved the main thread's state")
+        worker.result()
 
 
 @scenario("(unharmed)")

@@ -25,7 +25,7 @@ from fxtl_autopatch._random.devices import (
 from fxtl_autopatch._random.lookup import Inherited, SeedScope, find, give, has_seeded, holder, load
 from fxtl_autopatch._rewrite.edits import substitute, surround
 from fxtl_autopatch._rewrite.target import Target
-from fxtl_autopatch._state.company import others_may_compute, running_users, runs_beside
+from fxtl_autopatch._state.company import others_may_compute, overlaps, running_users, runs_beside
 from fxtl_autopatch._state.jobs import MAIN, Clock, Job
 from fxtl_autopatch._state.threads import current_job
 
@@ -106,9 +106,10 @@ def _get_one_of_all(stock: Callable[[int], Any], index: int) -> Any:
     if (storage := tapes.storage_of(state)) is not None:
         _read_by[storage] = _reader(index)
     if _is_routed() and not _drawn_on_by_caller(index):
-        for theirs in [find(job, index) for job in _users(index) if runs_beside(job)][-1:]:
-            # A trial that has seeded since the other job's last draw means its own stream.
-            if not (_is_callers(index) and find(holder(), index).seeded_at > theirs.drawn_at):
+        for job in [job for job in _users(index) if runs_beside(job)][-1:]:
+            # A worker that has seeded since that job's last draw may mean its own stream.
+            is_newer = find(holder(), index).seeded_at > (theirs := find(job, index)).drawn_at
+            if not is_newer or (overlaps(job) and not _is_callers(index)):
                 (mark := marks.marks_of(holder(), index)[-1]).shown = theirs.clone()
                 state.copy_(mark.shown.get_state())
     return state
