@@ -235,11 +235,23 @@ def compile_does_not_wait_for_inductors_capture():
     during(gate, lambda: [step(x) for _ in range(2)], partial(other, torch.ones(2, 2)))
 
 
+def gpu_of_a_capture():
+    return torch.cuda.graph(torch.cuda.CUDAGraph()).capture_stream.device
+
+
+@scenario("(unharmed)")
+def helper_of_another_gpus_thread_captures_on_the_first():
+    def on_the_second():
+        torch.cuda.set_device(second), gpu_of_a_capture()
+        return Worker(gpu_of_a_capture).result()
+
+    first, second = devices(2)
+    found = gpu_of_a_capture(), Worker(on_the_second).result()
+    expect(found == (first, first), "a helper's graph would be empty")
+
+
 @scenario("(unharmed)")
 def worker_that_chooses_no_gpu_captures_on_its_starters():
-    def gpu_of_a_capture():
-        return torch.cuda.graph(torch.cuda.CUDAGraph()).capture_stream.device
-
     torch.cuda.set_device(gpu := devices(2)[1])
     found = gpu_of_a_capture(), Worker(gpu_of_a_capture).result()
     expect(found == (gpu, gpu), "a worker's graph would be empty")

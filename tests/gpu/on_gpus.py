@@ -714,3 +714,34 @@ def state_stays_on_a_gpu_that_fork_rng_has_not_saved():
     with torch.random.fork_rng(devices=[]):
         torch.cuda.set_rng_state(torch.tensor([1, 40]).view(torch.uint8))
     expect(dropout_at(devices()[0]) == (1, 44), "the state was taken back")
+
+
+def _saved_places():
+    return [tuple(state.view(torch.int64).tolist()) for state in torch.cuda.get_rng_state_all()[:2]]
+
+
+@scenario("random_streams", "not the trainers'")
+def seeded_workers_save_the_trainers_states():
+    """After a helper of the coordinator's has drawn on a trainer's GPU, and after a resume."""
+
+    def coordinate():
+        torch.manual_seed(1)
+        trainers = [unrelated_thread() for _ in gpus]
+        for ask, gpu in zip(trainers, gpus, strict=True):
+            ask(partial(torch.manual_seed, 100 + gpu.index)), ask(partial(dropout_at, gpu))
+        Worker(partial(dropout_at, gpus[1])).result()
+        found = [trainers[0](_saved_places)]
+        trainers[0](lambda: torch.cuda.set_rng_state(torch.tensor([5, 40]).view(torch.uint8)))
+        return [*found, _saved_places()]
+
+    gpus = devices(2)
+    found = Worker(coordinate).result()
+    expect(found == [[(100, 4), (101, 4)], [(5, 40), (101, 4)]], f"{found}: not the trainers'")
+
+
+@scenario("random_streams", "not the trainers'")
+def second_trainer_saves_the_main_threads_gpu():
+    first, second = devices(2)
+    torch.manual_seed(1), dropout_at(first)
+    found = unrelated_thread()(lambda: (torch.manual_seed(2), dropout_at(second), _saved_places()))
+    expect(found[2] == [(1, 4), (2, 4)], f"{found[2]}: not the trainers'")

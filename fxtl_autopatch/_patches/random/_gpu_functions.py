@@ -78,13 +78,16 @@ def _queued(stock: Callback, key: Key, start: Callable[[Any], Any]) -> Callback:
 
 def _users(index: int) -> list[Job]:
     """The running jobs that have drawn on this GPU, the latest last. DataParallel's threads end
-    with each step, so a trainer counts if its helper was the last to draw, from its stream."""
+    with each step, so a trainer counts if its helper was the last to draw, from its stream, and no
+    other trainer uses the GPU."""
     if not gpus_started():
         return []
     place = device(index)
-    starters = [job for last in [*place.users][-1:] if last.has_ended() for job in last.lineage()]
-    trainers = [job for job in starters if runs_beside(job) and find(job, index) is place.held]
-    return place.running_users() + trainers[:1]
+    users, latest = place.running_users(), [*place.users][-1:]
+    for job in (job for last in latest if last.has_ended() for job in last.lineage()):
+        if runs_beside(job) and find(job, index) is place.held and {*users} <= {*job.lineage()}:
+            return [*users, job]
+    return users
 
 
 def _drawn_on_by_caller(index: int) -> bool:
@@ -101,16 +104,23 @@ def _reader(index: int) -> object:
     return weakref.ref(job := current_job()), job.set_for_all_at.get(index)
 
 
+def _is_a_new_trial_of(starter: Job, index: int) -> bool:
+    """A trial that has seeded, and saves before its first draw, means its own stream, and not that
+    of a starter which has only built the model."""
+    if starter not in current_job().lineage() or any(map(_drawn_on_by_caller, gpus_started())):
+        return False
+    is_newer = find(holder(), index).seeded_at > find(starter, index).drawn_at
+    return is_newer and (_is_callers(index) or not overlaps(starter))
+
+
 def _get_one_of_all(stock: Callable[[int], Any], index: int) -> Any:
     state = stock(index)
     if (storage := tapes.storage_of(state)) is not None:
         _read_by[storage] = _reader(index)
     if _is_routed() and not _drawn_on_by_caller(index):
         for job in [job for job in _users(index) if runs_beside(job)][-1:]:
-            # A worker that has seeded since that job's last draw may mean its own stream.
-            is_newer = find(holder(), index).seeded_at > (theirs := find(job, index)).drawn_at
-            if not is_newer or (overlaps(job) and not _is_callers(index)):
-                (mark := marks.marks_of(holder(), index)[-1]).shown = theirs.clone()
+            if not _is_a_new_trial_of(job, index):
+                (mark := marks.marks_of(holder(), index)[-1]).shown = find(job, index).clone()
                 state.copy_(mark.shown.get_state())
     return state
 

@@ -177,9 +177,11 @@ def capture_stream(target: Target) -> None:
 
 def _stream_here(default: Any) -> Any:
     """A process captures on the GPU of its first capture, and so does a thread. One that is still
-    on GPU 0 may never have chosen a GPU, and follows the thread that it works for, as on stock.
-    None means that torch's own default will do."""
-    device = torch.cuda.current_device() or _of_nearest(_first_captures)
+    on GPU 0 may never have chosen a GPU, so it keeps torch's own default if the thread that it
+    works for uses that. None stands for that default."""
+    device = torch.cuda.current_device()
+    if device == 0 and default is not None and _of_nearest(_first_captures) == default.device_index:
+        device = default.device_index
     device = _first_captures.setdefault(owner() or threading.main_thread(), device)
     return None if default is None or default.device_index == device else _stream_of(device)
 
