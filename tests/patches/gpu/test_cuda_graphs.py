@@ -1,11 +1,14 @@
 """The races of cuda_graphs, its checks for harm and its known limits."""
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 from unittest import mock
 
 import torch
 
 from fxtl_autopatch._patches.gpu.cuda_graphs.race import tree_manager
 from fxtl_autopatch._races.harness import (
+    TIMEOUT,
     Gate,
     Worker,
     during,
@@ -35,6 +38,40 @@ def worker_follows_the_main_threads_steps():
     expect(not Worker(manager.can_start_new_generation).result(), "a step began by itself")
     torch.compiler.cudagraph_mark_step_begin()
     expect(Worker(manager.can_start_new_generation).result(), "the main thread's step was ignored")
+
+
+@scenarios.harmless()
+def worker_that_once_marked_a_step_follows_its_submitters():
+    mark = torch.compiler.cudagraph_mark_step_begin
+    with ThreadPoolExecutor(1) as pool:
+
+        def ask(function):
+            return pool.submit(function).result(TIMEOUT)
+
+        mark(), ask(mark)
+        manager = ask(tree_manager)
+        expect(ask(manager.user_invoked_mark_step), "an earlier task's step was forgotten")
+        expect(not ask(manager.can_start_new_generation), "a step began by itself")
+        mark()
+        expect(ask(manager.can_start_new_generation), "the submitter's step was ignored")
+
+
+@scenarios.race("the submitter's step")
+def task_that_marks_a_step_keeps_it():
+    turn = Barrier(2, timeout=TIMEOUT)
+
+    def task():
+        torch.compiler.cudagraph_mark_step_begin()
+        manager = tree_manager()
+        turn.wait(), turn.wait()
+        expect(not manager.can_start_new_generation(), "the submitter's step freed live outputs")
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(task)
+        turn.wait()
+        torch.compiler.cudagraph_mark_step_begin()
+        turn.wait()
+        future.result(TIMEOUT)
 
 
 @scenarios.race("another device's stream")

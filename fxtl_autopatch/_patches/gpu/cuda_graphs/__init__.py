@@ -40,22 +40,27 @@ PATCH = Patch("a step overwriting another thread's graph outputs")
 # No number is used twice, for threads may take turns at one tree.
 _numbers = itertools.count(1)
 _GENERATION = "generation of CUDA graphs"  # a key in each thread's values
-ByThread = weakref.WeakKeyDictionary[threading.Thread, int]
-_marks = ByThread()  # the number of its latest marked step
-_first_captures = ByThread()  # the GPU of its first capture
+# For each thread, the number of its latest marked step, and of the job in which it marked that.
+_marks = weakref.WeakKeyDictionary[threading.Thread, tuple[int, int]]()
+_first_captures = weakref.WeakKeyDictionary[threading.Thread, int]()  # the GPU of each one's first
 _trees_loaded: list[bool] = []  # until then, compiled calls need not be counted
 
 
 def _mark_step() -> None:
-    _marks[owner() or threading.main_thread()] = -next(_numbers)
+    _marks[owner() or threading.main_thread()] = next(_numbers), current_job().number
 
 
-def _of_nearest(table: ByThread) -> int:
-    """The entry of this thread, or else of the nearest thread that it works for, or else 0."""
-    for job in current_job().lineage() if table else ():
-        if (thread := job.thread) is not None and thread in table:
-            return table[thread]
-    return 0
+def _marked_step() -> int:
+    """The latest step of this job, or else of the nearest job that it works for. A pool's worker
+    stays in a step that an earlier task marked only until its submitter marks a newer one."""
+    newest = 0
+    for job in current_job().lineage() if _marks else ():
+        if (thread := job.thread) is not None and (mark := _marks.get(thread)):
+            step, marked_in = mark
+            newest = max(newest, step)
+            if marked_in == job.number:
+                break
+    return -newest  # torch counts marked steps downward, to tell them from compiled calls
 
 
 def _generation() -> int:
@@ -102,9 +107,9 @@ def _new_calls(edit: Edit) -> Edit:
 
 def _own_steps(target: Target) -> None:
     target.provide(
-        mark_step=_mark_step, of_nearest=_of_nearest, marks=_marks, generation=_generation
+        mark_step=_mark_step, marked_step=_marked_step, marks=_marks, generation=_generation
     )
-    step = substitute("MarkStepBox.mark_step_counter", by="_fxtl_of_nearest(_fxtl_marks)")
+    step = substitute("MarkStepBox.mark_step_counter", by="_fxtl_marked_step()")
     generation = substitute("GenerationTracker.generation", by="_fxtl_generation()")
     target.edit("mark_step_begin", prologue("_fxtl_mark_step()"))
     target.edit("CUDAGraphTreeManager.get_curr_generation", step, generation)
@@ -180,10 +185,18 @@ def _stream_here(default: Any) -> Any:
     on GPU 0 may never have chosen a GPU, so it keeps torch's own default if the thread that it
     works for uses that. None stands for that default."""
     device = torch.cuda.current_device()
-    if device == 0 and default is not None and _of_nearest(_first_captures) == default.device_index:
+    if device == 0 and default is not None and _nearest_capture() == default.device_index:
         device = default.device_index
     device = _first_captures.setdefault(owner() or threading.main_thread(), device)
     return None if default is None or default.device_index == device else _stream_of(device)
+
+
+def _nearest_capture() -> int:
+    """The GPU of this thread's first capture, or else that of the nearest thread it works for."""
+    for job in current_job().lineage():
+        if (thread := job.thread) is not None and thread in _first_captures:
+            return _first_captures[thread]
+    return 0
 
 
 @cache
