@@ -56,6 +56,18 @@ def worker_that_once_marked_a_step_follows_its_submitters():
         expect(ask(manager.can_start_new_generation), "the submitter's step was ignored")
 
 
+@scenarios.harmless()
+def step_goes_on_in_another_submitters_task():
+    def first_half():
+        torch.compiler.cudagraph_mark_step_begin()
+        return pool.submit(tree_manager).result(TIMEOUT)
+
+    torch.compiler.cudagraph_mark_step_begin()
+    with ThreadPoolExecutor(1) as pool:
+        second_half = pool.submit(Worker(first_half).result().can_start_new_generation)
+        expect(not second_half.result(TIMEOUT), "a step began by itself")
+
+
 @scenarios.race("the submitter's step")
 def task_that_marks_a_step_keeps_it():
     turn = Barrier(2, timeout=TIMEOUT)

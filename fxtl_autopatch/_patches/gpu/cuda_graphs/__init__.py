@@ -40,8 +40,8 @@ PATCH = Patch("a step overwriting another thread's graph outputs")
 # No number is used twice, for threads may take turns at one tree.
 _numbers = itertools.count(1)
 _GENERATION = "generation of CUDA graphs"  # a key in each thread's values
-# For each thread, the number of its latest marked step, and of the job in which it marked that.
-_marks = weakref.WeakKeyDictionary[threading.Thread, tuple[int, int]]()
+# For each thread, the number of its latest step, and that of the job in which it marked it, if any.
+_marks = weakref.WeakKeyDictionary[threading.Thread, tuple[int, int | None]]()
 _first_captures = weakref.WeakKeyDictionary[threading.Thread, int]()  # the GPU of each one's first
 _trees_loaded: list[bool] = []  # until then, compiled calls need not be counted
 
@@ -52,7 +52,7 @@ def _mark_step() -> None:
 
 def _marked_step() -> int:
     """The latest step of this job, or else of the nearest job that it works for. A pool's worker
-    stays in a step that an earlier task marked only until its submitter marks a newer one."""
+    stays in an earlier task's step until it has a submitter that has marked a newer one."""
     newest = 0
     for job in current_job().lineage() if _marks else ():
         if (thread := job.thread) is not None and (mark := _marks.get(thread)):
@@ -60,6 +60,8 @@ def _marked_step() -> int:
             newest = max(newest, step)
             if marked_in == job.number:
                 break
+    if (thread := owner()) is not None and newest > _marks.get(thread, (0,))[0]:
+        _marks[thread] = newest, None
     return -newest  # torch counts marked steps downward, to tell them from compiled calls
 
 
