@@ -739,6 +739,16 @@ def seeded_workers_save_the_trainers_states():
     expect(found == [[(100, 4), (101, 4)], [(5, 40), (101, 4)]], f"{found}: not the trainers'")
 
 
+@scenario("(unharmed)")
+def seeded_trial_saves_its_own_state_after_another_thread_has_drawn():
+    gpu, ask = devices()[0], unrelated_thread()
+    torch.manual_seed(0)
+    for seed, before in (7, int), (8, partial(torch.manual_seed, 5)):
+        ask(before), ask(partial(dropout_at, gpu))
+        found = Worker(lambda seed=seed: (torch.manual_seed(seed), _saved_places())).result()[1]
+        expect(found[0] == (seed, 0), f"{found[0]}: not the trial's")
+
+
 @scenario("random_streams", "not the trainers'")
 def second_trainer_saves_the_main_threads_gpu():
     first, second = devices(2)

@@ -104,13 +104,14 @@ def _reader(index: int) -> object:
     return weakref.ref(job := current_job()), job.set_for_all_at.get(index)
 
 
-def _is_a_new_trial_of(starter: Job, index: int) -> bool:
+def _is_a_new_trial_after(other: Job, index: int) -> bool:
     """A trial that has seeded, and saves before its first draw, means its own stream, and not that
-    of a starter which has only built the model."""
-    if starter not in current_job().lineage() or any(map(_drawn_on_by_caller, gpus_started())):
+    of a job which has used the GPU before that seed. A coordinator means its helpers' streams."""
+    if current_job() in other.lineage() or any(map(_drawn_on_by_caller, gpus_started())):
         return False
-    is_newer = find(holder(), index).seeded_at > find(starter, index).drawn_at
-    return is_newer and (_is_callers(index) or not overlaps(starter))
+    theirs = find(other, index)
+    is_newer = find(holder(), index).seeded_at > max(theirs.drawn_at, theirs.seeded_at)
+    return is_newer and (_is_callers(index) or not overlaps(other))
 
 
 def _get_one_of_all(stock: Callable[[int], Any], index: int) -> Any:
@@ -119,7 +120,7 @@ def _get_one_of_all(stock: Callable[[int], Any], index: int) -> Any:
         _read_by[storage] = _reader(index)
     if _is_routed() and not _drawn_on_by_caller(index):
         for job in [job for job in _users(index) if runs_beside(job)][-1:]:
-            if not _is_a_new_trial_of(job, index):
+            if not _is_a_new_trial_after(job, index):
                 (mark := marks.marks_of(holder(), index)[-1]).shown = find(job, index).clone()
                 state.copy_(mark.shown.get_state())
     return state
