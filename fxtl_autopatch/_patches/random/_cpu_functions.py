@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxtl_autopatch._random import access, kernels
+from fxtl_autopatch._random import access, aot_models, kernels
 from fxtl_autopatch._random.devices import CPU, ON_CPU
 from fxtl_autopatch._random.turns import FollowsSeedScopes
 from fxtl_autopatch._rewrite.edits import prologue, substitute
@@ -46,3 +46,5 @@ def seeds_and_states(target: Target) -> None:
     target.listen(_FOLLOWS_SEED_SCOPES)
     target.declare("torch.ops.aten", "has a kernel before each draw, once threads could mix them")
     target.declare("torch.ScriptFunction.__call__", "is wrapped from then on, as is ScriptMethod's")
+    target.change(aot_models.take_turns, lambda: None)
+    target.declare("torch._C._aoti", "has wrappers, at which a model's callers then take turns")

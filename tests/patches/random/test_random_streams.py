@@ -7,6 +7,7 @@ import itertools
 import os
 import signal
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -485,6 +486,39 @@ def forked_script_draws_for_its_caller():
     ensemble = need(torch.jit, "script")(_ensemble)
     first, second = Worker(request).result(), Worker(request).result()
     expect(first == second and first[1], "a branch drew from another stream than its caller's")
+
+
+class _Sampler(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+def _compiled_ahead_of_time(model, folder):
+    os.environ.setdefault("CONDA_PREFIX", sys.prefix)  # conda-forge's builds look for headers there
+    if not hasattr(torch._inductor, "aoti_load_package"):
+        return torch._export.aot_load(torch._export.aot_compile(model, (X,)), "cpu")
+    program, path = torch.export.export(model, (X,)), f"{folder}/model.pt2"
+    torch._inductor.aoti_compile_and_package(program, package_path=path)
+    return torch._inductor.aoti_load_package(path)
+
+
+@scenarios.when_patched()
+def seeded_requests_share_an_aot_inductor_model():
+    """Without the lock, the second request waits with the GIL in hand, and the process hangs."""
+
+    def stop_in_a_draw(frame, event, argument):
+        if event == "call" and frame.f_globals["__name__"] == "fxtl_autopatch._random.kernels":
+            gate.stop()
+
+    def request(seed):
+        torch.manual_seed(seed), sys.setprofile(stop_in_a_draw)
+        return model(X).tolist()
+
+    with tempfile.TemporaryDirectory() as folder:
+        model, gate = _compiled_ahead_of_time(_Sampler(), folder), Gate()
+        alone = tuple((torch.manual_seed(seed), model(X).tolist())[1] for seed in (1, 2))
+        found = during(gate, partial(request, 1), partial(request, 2), may_wait=True)
+    expect(found == alone, "a request drew other numbers than it does alone")
 
 
 def _in_the_middle_of(work, handler):
