@@ -220,7 +220,7 @@ def warnings_keep_their_places():
 def test_the_engine_may_change_threads_in_mid_race(disable):
     """It starts another whenever the last is not yet back in its pool, so keep that one busy."""
     code = """
-        import threading, torch
+        import os, threading, torch
         from fxtl_autopatch._patches.support.autograd_threads import race as tracing
         from fxtl_autopatch._races import harness
         busy, done = threading.Event(), threading.Event()
@@ -247,6 +247,7 @@ def test_the_engine_may_change_threads_in_mid_race(disable):
         finally:
             done.set()
             worker.result()
-        print("clean")
+        print("clean", flush=True)
+        os._exit(0)  # on stock too, an engine's thread that is still tidying up can abort an exit
     """
     assert python(code, FXTL_DISABLE=disable).stdout.strip() == "clean"
