@@ -189,7 +189,8 @@ def test_engine_threads_would_lose_state_without_their_patch():
         threads.helper_lookups.clear()
         tracing.engine_thread_sees_its_callers_state()
     """
-    assert "lost its caller's state" in python(code, status=1).stderr
+    # Any status will do, for on stock too a thread of the engine's can abort Python's exit.
+    assert "Fault: the engine's thread lost its caller's state" in python(code, status=None).stderr
 
 
 @pytest.fixture(params=["changed shape", "no source"])
