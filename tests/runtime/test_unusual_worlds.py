@@ -71,12 +71,13 @@ RIGHT_ON_STOCK = {
         assert DDP._active_ddp_module is None
     """,
     "filters are reset beside a trace": """
-        import warnings
+        import os, warnings
         from fxtl_autopatch._races import harness, work
         def toggle():
             warnings.simplefilter("error", BytesWarning), warnings.resetwarnings()
         harness.during(gate := harness.Gate(), work.aot_trace(gate), toggle)
         assert ("error", None, BytesWarning, None, 0) not in warnings.filters
+        os._exit(0)  # on stock too, an exit just after such a thread has ended can abort
     """,
     "typing is being imported": """
         import importlib.util, sys
