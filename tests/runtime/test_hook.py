@@ -183,14 +183,15 @@ def test_a_patch_is_imported_only_with_a_module_that_it_patches():
 @pytest.mark.once
 def test_engine_threads_would_lose_state_without_their_patch():
     code = """
-        import torch
+        import os, sys, torch
         from fxtl_autopatch._patches.support.autograd_threads import race as tracing
         from fxtl_autopatch._state import threads
+        # On stock too, Python's own exit can abort just after a thread of the engine's has run.
+        sys.excepthook = lambda *error: (sys.__excepthook__(*error), os._exit(1))
         threads.helper_lookups.clear()
         tracing.engine_thread_sees_its_callers_state()
     """
-    # Any status will do, for on stock too a thread of the engine's can abort Python's exit.
-    assert "Fault: the engine's thread lost its caller's state" in python(code, status=None).stderr
+    assert "Fault: the engine's thread lost its caller's state" in python(code, status=1).stderr
 
 
 @pytest.fixture(params=["changed shape", "no source"])

@@ -248,6 +248,6 @@ def test_the_engine_may_change_threads_in_mid_race(disable):
             done.set()
             worker.result()
         print("clean", flush=True)
-        os._exit(0)  # on stock too, an engine's thread that is still tidying up can abort an exit
+        os._exit(0)  # on stock too, an exit just after the engine's threads have run can abort
     """
     assert python(code, FXTL_DISABLE=disable).stdout.strip() == "clean"
